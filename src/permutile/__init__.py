@@ -1,0 +1,1 @@
+"""Rearrange any tensor at the speed of a memory copy, on CPUs and NVIDIA GPUs."""

@@ -1,0 +1,55 @@
+"""All that the CUDA schedule asks of the GPU. The tests supply a version that runs on the host."""
+
+from permutile.codegen.builder import Builder, Module
+from permutile.codegen.values import I32, I64, U32, Type, Val
+from permutile.lower.launch import ENTRY
+
+GLOBAL = Type("ptr", 64, space=1)
+SHARED = Type("ptr", 64, space=3)
+WARP = 32
+
+
+class Intrinsics:
+    """Starts the kernel function, whose builder is `b`."""
+
+    def __init__(self, module: Module, words: int, threads: int) -> None:
+        self.threads, self._words = threads, f"[{words} x i64]"
+        self.b: Builder = module.function(
+            ENTRY, [self._words], prefix="ptx_kernel", attributes=f'"nvvm.maxntid"="{threads}"'
+        )
+
+    def word(self, number: int) -> Val:
+        """One int64 of the launch's words."""
+        return self.b.pure(I64, f"extractvalue {self._words} %a0, {number}")
+
+    def thread_index(self) -> Val:
+        return self.b.intrinsic("llvm.nvvm.read.ptx.sreg.tid.x", U32)
+
+    def block_index(self) -> Val:
+        return self.b.intrinsic("llvm.nvvm.read.ptx.sreg.ctaid.x", U32)
+
+    def shared_memory(self) -> Val:
+        """Where the block's shared memory starts. Its size is given at launch."""
+        self.b.module.globals["shared"] = "@shared = external addrspace(3) global [0 x i8], align 16"
+        return Val(self.b, SHARED, "@shared")
+
+    def barrier(self) -> None:
+        """Every thread of the block must reach this same barrier."""
+        self.b.call_void("llvm.nvvm.barrier0")
+
+    def shuffle_xor(self, word: Val, distance: int) -> Val:
+        """The uint32 of the thread whose index differs by these bits. Every thread of the block takes part."""
+        b = self.b
+        everyone, last_lane = b.constant(I32, -1), b.i32(WARP - 1)
+        return b.call("llvm.nvvm.shfl.sync.bfly.i32", U32, everyone, word, b.i32(distance), last_lane)
+
+    def load(self, type_: Type, address: Val, align: int, *, invariant: bool = False) -> Val:
+        """From an array or from shared memory."""
+        return self.b.load(type_, address, align, invariant=invariant)
+
+    def store(self, value: Val, address: Val, align: int) -> None:
+        self.b.store(value, address, align)
+
+    def finish(self) -> None:
+        """Ends the thread, and the function."""
+        self.b.ret()

@@ -1,0 +1,1 @@
+"""The tile IR: its operations, printer and verifier, and the proofs made about it."""

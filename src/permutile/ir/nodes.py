@@ -1,0 +1,332 @@
+"""The tile IR: what one block of a kernel does, for any extents and strides.
+
+A body lists values and statements in the order they happen, and a value is usable from there to the end of
+its body. Nothing is implicit: operands already have the shape and dtype that their operation needs.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple, TypeAlias
+
+from permutile.dtypes import DType
+from permutile.view import Shape
+
+
+class Location(NamedTuple):
+    """A line of the user's source."""
+
+    file: str
+    line: int
+
+
+@dataclass(frozen=True)
+class Array:
+    """An array argument."""
+
+    number: int  # among the kernel's arrays
+    name: str
+    dtype: DType
+    ndim: int
+    tile_shape: Shape | None = None  # only outputs have one
+    grid_axes: tuple[int | None, ...] = ()  # per axis of an output: its axis of the grid; None for one tile
+
+
+@dataclass(eq=False)
+class Node:
+    location: Location | None = field(default=None, kw_only=True, repr=False)
+
+
+@dataclass(eq=False)
+class Value(Node):
+    """A tile. One of shape () is a scalar."""
+
+    shape: Shape
+    dtype: DType
+
+
+@dataclass(eq=False)
+class Constant(Value):
+    """A scalar, as the bytes of one element."""
+
+    data: bytes
+
+
+@dataclass(eq=False)
+class Scalar(Value):
+    """A run-time scalar argument."""
+
+    number: int  # among the kernel's scalars
+    name: str
+
+
+@dataclass(eq=False)
+class Extent(Value):
+    array: Array
+    axis: int
+
+
+@dataclass(eq=False)
+class BlockIndex(Value):
+    axis: int
+
+
+@dataclass(eq=False)
+class GridExtent(Value):
+    axis: int
+
+
+@dataclass(eq=False)
+class Iota(Value):
+    axis: int
+
+
+@dataclass(eq=False)
+class Variable(Value):
+    """A loop counter, a carried value or the outcome of an `if`. Its statement defines it; no body lists it."""
+
+
+# Operands share one native dtype, which is also the result's, except that: comparisons and isnan give bool;
+# real, imag and abs of a complex give its real type; and where's first operand is bool while the other two
+# may be of any dtype, whose bits it copies. Meanings are NumPy's functions of the same names.
+FUNCTIONS: dict[str, int] = {
+    **dict.fromkeys(("negative", "abs", "invert", "floor", "ceil", "round", "isnan"), 1),
+    **dict.fromkeys(("real", "imag", "conj", "sqrt", "rsqrt", "exp", "log", "tanh", "erf", "sin", "cos"), 1),
+    **dict.fromkeys(("add", "subtract", "multiply", "divide", "floor_divide", "remainder", "power"), 2),
+    **dict.fromkeys(("bitwise_and", "bitwise_or", "bitwise_xor", "left_shift", "right_shift"), 2),
+    **dict.fromkeys(("equal", "not_equal", "less", "less_equal", "greater", "greater_equal"), 2),
+    **dict.fromkeys(("minimum", "maximum"), 2),
+    **dict.fromkeys(("where", "fma"), 3),
+}
+
+
+@dataclass(eq=False)
+class Apply(Value):
+    """One of FUNCTIONS, lane by lane, over operands of this value's shape."""
+
+    function: str
+    operands: tuple[Value, ...]
+
+
+@dataclass(eq=False)
+class Unary(Value):
+    """A value made from one other."""
+
+    source: Value
+
+
+@dataclass(eq=False)
+class Cast(Unary):
+    """Converts between numeric dtypes, of either byte order."""
+
+
+@dataclass(eq=False)
+class Bitcast(Unary):
+    """Reinterprets elements as another dtype of the same size."""
+
+
+@dataclass(eq=False)
+class Reshape(Unary):
+    """In C order."""
+
+
+@dataclass(eq=False)
+class Broadcast(Unary):
+    """By NumPy's rule: axes are matched from the last."""
+
+
+@dataclass(eq=False)
+class Permute(Unary):
+    axes: Shape
+
+
+@dataclass(eq=False)
+class Slice(Unary):
+    """Lane `i` of an axis is the source's lane `start + i * step`. The rank stays."""
+
+    starts: Shape
+    steps: Shape
+
+
+@dataclass(eq=False)
+class Reduce(Unary):
+    """Folds `axes` away, in the source's dtype."""
+
+    function: Literal["add", "multiply", "minimum", "maximum"]
+    axes: Shape
+
+
+@dataclass(eq=False)
+class Concatenate(Value):
+    parts: tuple[Value, ...]
+    axis: int
+
+
+@dataclass(eq=False)
+class Load(Value):
+    """The tile that starts at element `index[k] * shape[k]` of array axis `axes[k]`, for every `k`.
+
+    With `like`, the array is first broadcast to that output's shape (an axis that it lacks is None) and
+    `index` is the block's own; an output's load is like itself. Lanes past the edge read `pad`.
+    """
+
+    array: Array
+    axes: tuple[int | None, ...]
+    index: tuple[Value, ...]  # int64 scalars
+    pad: Value  # a scalar of the array's dtype
+    like: Array | None
+    masked: tuple[bool, ...]  # per axis; the prover clears those that never pass the edge
+
+
+@dataclass(eq=False)
+class Gather(Value):
+    """Elements of an input, by one int64 tile of this shape per array axis. Lanes outside it read `pad`."""
+
+    array: Array
+    indices: tuple[Value, ...]
+    pad: Value
+    masked: tuple[bool, ...]  # per array axis; the prover clears those that are never outside
+
+
+@dataclass(eq=False)
+class Store(Node):
+    """Writes the block's own tile of an output, but for lanes past the edge."""
+
+    array: Array
+    index: tuple[Value, ...]
+    value: Value
+    masked: tuple[bool, ...]
+
+
+@dataclass(eq=False)
+class CheckIndex(Node):
+    """Ends the block with a BoundsError unless `0 <= index < limit` in every lane. It precedes its access."""
+
+    index: Value  # int64
+    limit: Value  # an int64 scalar
+    number: int  # what a failure reports, with the index
+    description: str
+
+
+@dataclass(eq=False)
+class Require(Node):
+    """A fact that the host checks before every launch."""
+
+    fact: Value
+
+
+@dataclass(eq=False)
+class Print(Node):
+    number: int  # what the log reports, with the values
+    items: tuple[Value | str, ...]
+
+
+class Carry(NamedTuple):
+    """`variable` is `initial`, then `next` after each turn, all carries at once. It outlives the loop."""
+
+    variable: Variable
+    initial: Value
+    next: Value
+
+
+class Merge(NamedTuple):
+    variable: Variable
+    if_true: Value
+    if_false: Value
+
+
+Body: TypeAlias = list[Node]
+
+
+@dataclass(eq=False)
+class For(Node):
+    """Counts as Python's `range` does, in int64. A step of 0 runs no turn."""
+
+    counter: Variable
+    start: Value
+    stop: Value
+    step: Value
+    carries: tuple[Carry, ...]
+    body: Body
+
+
+@dataclass(eq=False)
+class While(Node):
+    """Before each turn `test` runs and defines `condition`. The body may use what `test` defined."""
+
+    test: Body
+    condition: Value  # a bool scalar
+    carries: tuple[Carry, ...]
+    body: Body
+
+
+@dataclass(eq=False)
+class If(Node):
+    condition: Value
+    if_true: Body
+    if_false: Body
+    merges: tuple[Merge, ...]
+
+
+@dataclass(eq=False)
+class Program:
+    """A traced kernel. Its grid is that of its first output."""
+
+    name: str
+    arrays: tuple[Array, ...]
+    scalars: tuple[DType, ...]
+    body: Body
+
+    @property
+    def outputs(self) -> tuple[Array, ...]:
+        return tuple(array for array in self.arrays if array.tile_shape is not None)
+
+
+def bodies(node: Node) -> tuple[Body, ...]:
+    match node:
+        case For():
+            return (node.body,)
+        case While():
+            return node.test, node.body
+        case If():
+            return node.if_true, node.if_false
+    return ()
+
+
+def walk(body: Body) -> Iterator[Node]:
+    """Every node in order, a statement before the nodes inside it."""
+    for node in body:
+        yield node
+        for inner in bodies(node):
+            yield from walk(inner)
+
+
+def operands(node: Node) -> tuple[Value, ...]:
+    """The values that a node uses, those that its bodies hand back included."""
+    match node:
+        case Apply():
+            return node.operands
+        case Unary():
+            return (node.source,)
+        case Concatenate():
+            return node.parts
+        case Load():
+            return (*node.index, node.pad)
+        case Gather():
+            return (*node.indices, node.pad)
+        case Store():
+            return (*node.index, node.value)
+        case CheckIndex():
+            return node.index, node.limit
+        case Require():
+            return (node.fact,)
+        case Print():
+            return tuple(item for item in node.items if isinstance(item, Value))
+        case For():
+            return (node.start, node.stop, node.step, *(v for carry in node.carries for v in carry[1:]))
+        case While():
+            return (node.condition, *(v for carry in node.carries for v in carry[1:]))
+        case If():
+            return (node.condition, *(v for merge in node.merges for v in merge[1:]))
+    return ()
