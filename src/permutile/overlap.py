@@ -1,0 +1,65 @@
+"""Whether views share bytes.
+
+The question is a bounded Diophantine equation, which NumPy solves exactly. Slices, column blocks and record
+fields take it a few steps; where contrived strides would take long, the answer is a cautious yes.
+"""
+
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from permutile.view import View
+
+MAX_WORK = 20_000  # candidate solutions that NumPy may try: a millisecond or two
+
+
+def may_overlap(a: View, b: View) -> bool:
+    """False only if no byte belongs to both."""
+    (a_low, a_high), (b_low, b_high) = a.span(), b.span()
+    if a.device != b.device or max(a_low, b_low) >= min(a_high, b_high):
+        return False
+    # Only the distance matters, and NumPy refuses a null pointer.
+    shift = 1 - min(a_low, b_low)
+    try:
+        return bool(np.shares_memory(_outline(a, shift), _outline(b, shift), max_work=MAX_WORK))
+    except (np.exceptions.TooHardError, OverflowError, ValueError):
+        return True
+
+
+def overlaps_itself(view: View) -> bool:
+    """False only if every element has bytes of its own."""
+    if 0 in view.shape or not view.dtype.itemsize:
+        return False
+    axes = sorted((abs(s), extent) for extent, s in zip(view.shape, view.strides, strict=True) if extent > 1)
+    reach = view.dtype.itemsize
+    for count, (stride, extent) in enumerate(axes):
+        # A step that clears all the inner axes is the usual case, and needs no search.
+        if stride < reach:
+            strides, shape = zip(*axes[: count + 1], strict=True)
+            first = view._replace(pointer=0, shape=shape[:-1], strides=strides[:-1])
+            rest = view._replace(pointer=stride, shape=(*shape[:-1], extent - 1), strides=strides)
+            if may_overlap(first, rest):
+                return True
+        reach += stride * (extent - 1)
+    return False
+
+
+def same_elements(a: View, b: View) -> bool:
+    """Whether two views of one shape have each index at the same bytes."""
+    return (
+        (a.pointer, a.shape, a.dtype.itemsize, a.device) == (b.pointer, b.shape, b.dtype.itemsize, b.device)
+    ) and all(s == t for extent, s, t in zip(a.shape, a.strides, b.strides, strict=True) if extent > 1)
+
+
+def _outline(view: View, shift: int) -> Any:
+    """An array with the view's layout, for NumPy to reason about. Its elements must never be read."""
+    moving = [axis for axis, stride in enumerate(view.strides) if stride and view.shape[axis] > 1]
+    interface = {
+        "version": 3,
+        "data": (view.pointer + shift, True),
+        "shape": tuple(view.shape[axis] for axis in moving),
+        "strides": tuple(view.strides[axis] for axis in moving),
+        "typestr": f"|V{view.dtype.itemsize}",
+    }
+    return np.asarray(SimpleNamespace(__array_interface__=interface))
