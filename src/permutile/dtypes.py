@@ -4,6 +4,8 @@ from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
+from permutile.errors import ArgumentError, UnsupportedError
+
 DType: TypeAlias = np.dtype[Any]
 Kind: TypeAlias = Literal["bool", "int", "uint", "float", "complex", "opaque"]
 
@@ -13,6 +15,9 @@ FLOAT32: DType = np.dtype(np.float32)
 FLOAT64: DType = np.dtype(np.float64)
 
 FLOAT8_NAMES = ("float8_e4m3fn", "float8_e5m2")
+
+_ML_DTYPES_PREFIXES = ("bfloat", "bcomplex", "complex32", "float8_", "float6_", "float4_")
+_ML_DTYPES_INTEGERS = ("int1", "int2", "int4", "uint1", "uint2", "uint4")
 
 _KINDS: dict[str, Kind] = {
     "bool": "bool",
@@ -36,3 +41,50 @@ def native(dtype: DType) -> DType:
 def unsigned(itemsize: int) -> DType:
     """The unsigned integer of that many bytes."""
     return np.dtype(f"u{itemsize}")
+
+
+def as_dtype(spec: Any) -> DType:
+    """The element type that a name, or an object of NumPy, torch or JAX, stands for."""
+    if isinstance(spec, np.dtype):
+        dtype = spec
+    elif type(spec).__module__ == "torch" and type(spec).__name__ == "dtype":
+        dtype = _from_torch(spec)
+    else:
+        found = _lookup(spec)
+        if found is None:
+            raise ArgumentError(f"{spec!r} is not a dtype: give a name, or NumPy's, torch's or JAX's object")
+        dtype = found
+    if dtype.hasobject or dtype.kind == "T":
+        raise UnsupportedError(
+            f"dtype {dtype} holds references to its values; elements must have a fixed size"
+        )
+    if dtype.subdtype is not None:
+        raise UnsupportedError(f"dtype {dtype} is an array of elements; put its extents in the shape")
+    return dtype
+
+
+def _lookup(spec: Any) -> DType | None:
+    if spec is None:  # NumPy would read it as float64
+        return None
+    if isinstance(spec, str) and (spec.startswith(_ML_DTYPES_PREFIXES) or spec in _ML_DTYPES_INTEGERS):
+        import ml_dtypes
+
+        spec = getattr(ml_dtypes, spec, spec)
+    try:
+        dtype: DType = np.dtype(spec)
+    except (TypeError, ValueError, SyntaxError):
+        return None
+    return dtype
+
+
+def _from_torch(spec: Any) -> DType:
+    """A type that only torch has becomes an opaque record, whose one field has torch's name for it."""
+    name = str(spec).removeprefix("torch.")
+    if name.startswith(("qint", "quint")):
+        raise UnsupportedError(
+            f"{spec} is quantised: its values need a scale. Dequantise it, or use int_repr()"
+        )
+    dtype = _lookup(name)
+    if dtype is None or dtype.itemsize != spec.itemsize:
+        return np.dtype([(str(spec), f"V{spec.itemsize}")])
+    return dtype
