@@ -221,7 +221,7 @@ class Val:
     def to(self, element: Type) -> Val:
         """Converts each lane as C does, so a float must fit the integer."""
         old, new = self.type, element.times(self.lanes)
-        if self.known is not None and new.kind != "ptr":
+        if self.known is not None and new.kind in ("int", "uint"):
             return self.b.constant(new, self.known)
         if str(old) == str(new):
             return Val(self.b, new, self.text)
@@ -240,5 +240,5 @@ class Val:
         """The same bits as lanes of another element, as many as they fill."""
         new = element.times(self.type.bits * self.lanes // element.bits)
         if str(new) == str(self.type):
-            return self.to(new)
+            return self.to(new) if new.lanes == self.lanes else Val(self.b, new, self.text)
         return self.b.pure(new, f"bitcast {self} to {new}")

@@ -1,0 +1,87 @@
+"""Conversions between dtypes. Each rounds at most once."""
+
+from permutile import dtypes
+from permutile.codegen.numbers import narrow
+from permutile.codegen.numbers.floats import DOUBLE, bits_of, builtin, format_of, from_bits, isnan
+from permutile.codegen.numbers.pairs import Complex, pack, part_dtype, unpack
+from permutile.codegen.values import F32, F64, I32, U8, Type, Val, storage
+from permutile.dtypes import DType
+
+# Two more than float16's significand, so that rounding again is harmless, yet few enough that float32 holds
+# them exactly all through bfloat16's subnormals.
+_BITS_BEFORE_NARROWING = 13
+
+
+def cast(value: Val, source: DType, target: DType) -> Val:
+    """Converts between numeric dtypes of either byte order, though not from complex to a real number."""
+    if not source.isnative:
+        return cast(_swap_bytes(value, dtypes.native(source)), dtypes.native(source), target)
+    if not target.isnative:
+        return _swap_bytes(cast(value, source, dtypes.native(target)), target)
+    old, new = dtypes.kind(source), dtypes.kind(target)
+    if old == "bool":
+        return cast(value.ne(0).to(U8), dtypes.unsigned(1), dtypes.unsigned(1) if new == "bool" else target)
+    if source == target:
+        return value
+    if old == "complex":
+        return _from_complex(unpack(value), target)
+    if new == "complex":
+        real = cast(value, source, part_dtype(target))
+        return pack(Complex(real, value.b.constant(real.type, 0)))
+    if source.name in narrow.FORMATS:
+        value = narrow.widen(value, narrow.FORMATS[source.name])
+    if new == "bool":
+        return value.ne(0).to(U8)
+    if target.name in narrow.FORMATS:
+        return narrow.narrow(_before_narrowing(value, target), narrow.FORMATS[target.name])
+    if old == "float" and new != "float":
+        return _saturate(value, storage(target))
+    return value.to(storage(target))
+
+
+def _swap_bytes(value: Val, dtype: DType) -> Val:
+    """To `dtype` from its other byte order. Each part of a complex number is swapped by itself."""
+    bits = 8 * dtype.itemsize // (2 if dtypes.kind(dtype) == "complex" else 1)
+    swapped = value if bits == 8 else builtin("bswap", value.view(Type("uint", bits)))
+    return swapped.view(storage(dtype))
+
+
+def _from_complex(z: Complex, target: DType) -> Val:
+    if dtypes.kind(target) == "bool":
+        return (z.real.ne(0) | z.imag.ne(0)).to(U8)
+    assert dtypes.kind(target) == "complex", target
+    return pack(z.to(storage(part_dtype(target))))
+
+
+def _round_to_odd(bits: Val, count: int) -> Val:
+    """Clears `count` low bits, and sets the next if any was set: a later rounding still sees which way to go."""
+    low = (1 << count) - 1
+    return (bits | ((bits & low) + low)) & ~low
+
+
+def _before_narrowing(x: Val, target: DType) -> Val:
+    """A float32 that rounds to the same narrow float as `x` does."""
+    if x.type.kind != "float":
+        # An integer that float32 cannot hold overflows every narrow float but bfloat16.
+        if x.type.bits <= 16 or target.name != "bfloat16":
+            return x.to(F32)
+        if x.type.bits == 64:
+            exact = 1 << (DOUBLE.fraction + 1)
+            fits = x < exact if x.type.kind == "uint" else (x < exact) & (x > -exact)
+            x = x.b.select(fits, x, _round_to_odd(x, 64 - DOUBLE.fraction - 1))
+        x = x.to(F64)
+    if x.type.bits == 64:
+        x = from_bits(_round_to_odd(bits_of(x), DOUBLE.fraction + 1 - _BITS_BEFORE_NARROWING))
+    return x.to(F32)
+
+
+def _saturate(x: Val, integer: Type) -> Val:
+    """Truncates; NaN gives 0. LLVM's saturating conversions would go lane by lane on x86."""
+    b, signed = x.b, integer.kind == "int"
+    digits = integer.bits - signed
+    low, high = -(1 << digits) if signed else 0, (1 << digits) - 1
+    x = b.maximum(b.select(isnan(x), 0, x) if signed else x, low)  # the comparison turns NaN into `low`
+    if digits > format_of(x).fraction:  # `high` is not a float
+        return b.select(x >= high + 1, high, x.to(integer))
+    x = b.minimum(x, high)
+    return (x.to(I32) if integer.bits < 32 else x).to(integer)

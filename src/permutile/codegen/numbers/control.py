@@ -1,0 +1,46 @@
+"""Control flow inside one lane-wise operation."""
+
+from collections.abc import Callable
+from functools import wraps
+
+from permutile.codegen.values import Val
+
+
+def frozen(x: Val) -> Val:
+    """Gives undefined lanes some fixed value. Dividing by one, or branching on one, is undefined otherwise."""
+    return x if x.known is not None else x.b.pure(x.type, f"freeze {x}")
+
+
+def outlined(emit: Callable[..., Val]) -> Callable[..., Val]:
+    """Makes a long operation a function of the module, so that an unrolled loop compiles it only once."""
+
+    @wraps(emit)
+    def call(*operands: Val) -> Val:
+        b, types = operands[0].b, [operand.type for operand in operands]
+        name = f"{emit.__name__.lstrip('_')}_{types[0].kind}_{types[0].suffix}"
+        if name not in b.module.functions:
+            body = b.module.function(name, types, types[0], prefix="internal", attributes="noinline")
+            body.ret(emit(*body.arguments))
+        return b.intrinsic(name, types[0], *operands)
+
+    return call
+
+
+def patched(usual: Val, unusual: Val, compute: Callable[[], Val]) -> Val:
+    """`usual`, but `compute()` in the `unusual` lanes. It runs only if there is one."""
+    b = usual.b
+    result = b.variable(usual)
+    needed = b.any(frozen(unusual))
+    with b.when(b.intrinsic("llvm.expect.i1", needed.type, needed, b.constant(needed.type, 0))):
+        result.set(b.select(unusual, compute(), usual))
+    return result.get()
+
+
+def in_pieces(lanes: int, operation: Callable[..., Val], *operands: Val) -> Val:
+    """Applies an instruction that exists for one number of lanes only."""
+    b, total = operands[0].b, operands[0].lanes
+    pieces = []
+    for first in range(0, total, lanes):
+        picks = [lane if lane < total else -1 for lane in range(first, first + lanes)]
+        pieces.append(operation(*(b.shuffle(operand, None, picks) for operand in operands)))
+    return b.resize(b.join(pieces), total)

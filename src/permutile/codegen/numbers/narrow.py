@@ -1,0 +1,72 @@
+"""Floats of 8 and 16 bits. They travel as plain bits, and every computation on them goes by way of float32."""
+
+from permutile.codegen.numbers.floats import SINGLE, Format, absolute, bits_of, isnan
+from permutile.codegen.values import F16, F32, I32, U16, U32, Type, Val
+
+HALF, BRAIN, E5M2 = Format(16, 10), Format(16, 7), Format(8, 2)
+E4M3 = Format(8, 3)  # has no infinity, and its only NaN has all bits set
+
+FORMATS = {"float16": HALF, "bfloat16": BRAIN, "float8_e5m2": E5M2, "float8_e4m3fn": E4M3}
+
+_FIRST_BFLOAT16_CAPABILITY = 80  # Ampere brought cvt.rn.bf16.f32
+
+
+def _converts_half(x: Val) -> bool:
+    return not x.b.target.abilities.isdisjoint(("f16c", "neon", "ptx"))
+
+
+def _first_special(form: Format) -> int:
+    """The code after the largest finite number, which is also what an overflow gives."""
+    return form.sign - 1 if form == E4M3 else form.top_exponent
+
+
+def widen(code: Val, form: Format) -> Val:
+    """To float32, exactly."""
+    if form == BRAIN:
+        return (code.to(U32) << 16).view(F32)
+    if form == E5M2:
+        return widen(code.to(U16) << 8, HALF)
+    if form == HALF and _converts_half(code):
+        return code.view(F16).to(F32)
+    b, code = code.b, code.to(I32)
+    size = code & (form.sign - 1)
+    normal = (size << (SINGLE.fraction - form.fraction)) + ((SINGLE.bias - form.bias) << SINGLE.fraction)
+    subnormal = bits_of(size.to(F32) * 2.0 ** (1 - form.bias - form.fraction))
+    bits = b.select(size < 1 << form.fraction, subnormal, normal)
+    bits = b.select(size >= _first_special(form), normal | SINGLE.top_exponent, bits)
+    return (bits | (code ^ size) << (SINGLE.bits - form.bits)).view(F32)
+
+
+def narrow(x: Val, form: Format) -> Val:
+    """From float32, to nearest even."""
+    if form == BRAIN:
+        return _to_bfloat16(x)
+    if form == HALF and _converts_half(x):
+        return x.to(F16).view(U16)
+    b, size = x.b, absolute(x)
+    rebias = (form.bias - SINGLE.bias) << SINGLE.fraction
+    normal = _shift_to_nearest_even(size.view(U32), SINGLE.fraction - form.fraction, rebias)
+    # Floats next to this one are as far apart as the narrow subnormals, so adding it does the rounding.
+    anchor = b.constant(x.type, 2.0 ** (1 - form.bias - form.fraction + SINGLE.fraction))
+    subnormal = (size + anchor).view(U32) - anchor.view(U32)
+    code = b.minimum(b.select(size < 2.0 ** (1 - form.bias), subnormal, normal), _first_special(form))
+    if form != E4M3:
+        code = b.select(isnan(x), form.top_exponent | 1 << (form.fraction - 1), code)
+    sign = (x.view(U32) >> (SINGLE.bits - form.bits)) & form.sign
+    return (code | sign).to(Type("uint", form.bits))
+
+
+def _shift_to_nearest_even(bits: Val, count: int, offset: int = 0) -> Val:
+    """`(bits + offset) / 2**count`, for an offset that is an even multiple of the divisor."""
+    return (bits + (offset + (1 << (count - 1)) - 1) + ((bits >> count) & 1)) >> count
+
+
+def _to_bfloat16(x: Val) -> Val:
+    b, result = x.b, U16.times(x.lanes)
+    if b.target.capability >= _FIRST_BFLOAT16_CAPABILITY:
+        brain = str(result).replace("i16", "bfloat")
+        rounded = b.pure(result, f"fptrunc {x} to {brain}")
+        return b.pure(result, f"bitcast {brain} {rounded.text} to {result}")
+    # The x86 instruction for this flushes subnormals to zero.
+    quiet_nan = BRAIN.top_exponent | 1 << (BRAIN.fraction - 1)
+    return b.select(isnan(x), quiet_nan, _shift_to_nearest_even(x.view(U32), 16)).to(U16)
