@@ -28,8 +28,10 @@ class View(NamedTuple):
         return low, self.pointer + sum(reach for reach in reaches if reach > 0) + self.dtype.itemsize
 
 
-def dense_strides(shape: Shape, itemsize: int) -> Shape:
-    """The strides of a C-contiguous array."""
+def dense_strides(shape: Shape, itemsize: int, order: str = "C") -> Shape:
+    """The strides of an array that is contiguous in C or Fortran order."""
+    if order == "F":
+        return dense_strides(shape[::-1], itemsize)[::-1]
     strides = []
     for extent in reversed(shape):
         strides.append(itemsize)

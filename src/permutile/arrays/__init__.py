@@ -1,0 +1,23 @@
+"""One adapter for each type of array: its view, its allocation and its stream."""
+
+from permutile.arrays.adapter import Adapter, Operand
+from permutile.arrays.device_array import DeviceArray
+from permutile.arrays.devices import as_device
+from permutile.arrays.host import as_numpy
+from permutile.arrays.registry import adapter_of, borrow, result_adapter
+from permutile.arrays.streams import launching
+from permutile.arrays.window import Window, view
+
+__all__ = [
+    "Adapter",
+    "DeviceArray",
+    "Operand",
+    "Window",
+    "adapter_of",
+    "as_device",
+    "as_numpy",
+    "borrow",
+    "launching",
+    "result_adapter",
+    "view",
+]

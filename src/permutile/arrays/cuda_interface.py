@@ -1,0 +1,80 @@
+"""Any producer of the CUDA array interface, up to version 3. A result is a DeviceArray."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from permutile.arrays.adapter import DEFAULT_STREAM, LEGACY_STREAM, Adapter, Operand
+from permutile.arrays.device_array import plain_empty
+from permutile.axes import as_integer, normalise_shape
+from permutile.dtypes import DType, as_dtype
+from permutile.errors import ArgumentError, PermutileError, UnsupportedError
+from permutile.runtime import cuda
+from permutile.view import Shape, View, dense_strides
+
+NEWEST_VERSION = 3
+
+
+class CudaInterfaceAdapter(Adapter):
+    def borrow(self, array: Any, write: bool) -> Operand:
+        interface = array.__cuda_array_interface__
+        try:
+            _check_usable(interface, write)
+            stream = _stream_of(interface)
+            return Operand(_view_of(interface), array, self, stream)
+        except PermutileError:
+            raise
+        except (AttributeError, LookupError, TypeError, ValueError) as error:
+            raise ArgumentError(
+                f"the __cuda_array_interface__ of this {type(array).__name__} is malformed: {error!r}"
+            ) from None
+
+    def empty(self, shape: Shape, dtype: DType, device: str, order: str = "C") -> Any:
+        return plain_empty(shape, dtype, device, order)
+
+
+def _check_usable(interface: Mapping[str, Any], write: bool) -> None:
+    if interface.get("version", 0) > NEWEST_VERSION:
+        raise UnsupportedError(f"version {interface['version']} of the CUDA array interface is not supported")
+    if interface.get("mask") is not None:
+        raise UnsupportedError("a masked array would lose its mask: pass its data and its mask one by one")
+    if write and interface["data"][1]:
+        raise ArgumentError("the output array is read-only")
+
+
+def _stream_of(interface: Mapping[str, Any]) -> int | None:
+    if interface.get("stream") is None:
+        return None
+    stream = as_integer(interface["stream"])
+    if stream <= 0:
+        raise ArgumentError(f"the CUDA array interface forbids stream {stream}: the default stream is 1")
+    return DEFAULT_STREAM if stream == LEGACY_STREAM else stream
+
+
+def _view_of(interface: Mapping[str, Any]) -> View:
+    shape, dtype = normalise_shape(interface["shape"]), _dtype_of(interface)
+    given = interface.get("strides")
+    strides = dense_strides(shape, dtype.itemsize) if given is None else tuple(map(as_integer, given))
+    if len(strides) != len(shape):
+        raise ArgumentError(f"strides {strides} do not fit shape {shape}")
+    if 0 in shape:  # its pointer means nothing
+        return View(0, shape, strides, dtype, cuda.current_device())
+    pointer = as_integer(interface["data"][0])
+    if pointer <= 0:
+        raise ArgumentError(f"the array of shape {shape} has no memory")
+    return View(pointer, shape, strides, dtype, cuda.device_of_pointer(pointer))
+
+
+def _dtype_of(interface: Mapping[str, Any]) -> DType:
+    dtype = as_dtype(interface["typestr"])
+    fields = interface.get("descr")
+    if dtype.kind != "V" or not fields or not any(field[0] for field in fields):
+        return dtype
+    record = as_dtype(np.lib.format.descr_to_dtype(fields))
+    if record.itemsize != dtype.itemsize:
+        raise ArgumentError(f"descr {fields} does not fit typestr {dtype.str}")
+    return record
+
+
+ADAPTER = CudaInterfaceAdapter()

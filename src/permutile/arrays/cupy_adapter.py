@@ -1,0 +1,80 @@
+"""CuPy arrays."""
+
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import cupy
+
+from permutile.arrays.adapter import Adapter, Allocator, Operand, Signature
+from permutile.arrays.device_array import plain_empty
+from permutile.arrays.devices import ordinal
+from permutile.dtypes import DType, as_dtype
+from permutile.runtime import cuda
+from permutile.view import Shape, View
+
+
+class _RawStream:
+    def __init__(self, handle: int) -> None:
+        self.handle = handle
+
+    def __cuda_stream__(self) -> tuple[int, int]:
+        return 0, self.handle
+
+
+def _on_launch_stream() -> AbstractContextManager[object]:
+    """Under `pt.stream`, CuPy must allocate for that stream: it hands out memory that others may still be using."""
+    handle = cuda.override()
+    if handle is None:
+        return nullcontext()
+    wrap = getattr(cupy.cuda.Stream, "from_external", None)  # new in CuPy 14, where ExternalStream warns
+    stream: AbstractContextManager[object] = (
+        wrap(_RawStream(handle)) if wrap else cupy.cuda.ExternalStream(handle)
+    )
+    return stream
+
+
+def _can_hold(rank: int, dtype: DType, device: str) -> bool:
+    if device == "cpu" or not dtype.isnative:
+        return False
+    try:
+        cupy.empty((0,) * rank, dtype)
+    except (TypeError, ValueError):
+        return False
+    return True
+
+
+class CupyAdapter(Adapter):
+    has_current_stream = True
+
+    def borrow(self, array: Any, write: bool) -> Operand:
+        memory = array.data
+        view = View(memory.ptr, array.shape, array.strides, as_dtype(array.dtype), f"cuda:{array.device.id}")
+        return Operand(view, array, self, cupy.cuda.get_current_stream(array.device.id).ptr)
+
+    def empty(self, shape: Shape, dtype: DType, device: str, order: str = "C") -> Any:
+        if not _can_hold(len(shape), dtype, device):
+            return plain_empty(shape, dtype, device, order)
+        with cupy.cuda.Device(ordinal(device)), _on_launch_stream():
+            return cupy.empty(shape, dtype, order)
+
+    def signature(self, array: Any) -> Signature | None:
+        memory = array.data
+        return (cupy.ndarray, array.shape, array.strides, array.dtype, memory.device_id), memory.ptr
+
+    def allocator(self, shape: Shape, dtype: DType, device: str, order: str = "C") -> Allocator | None:
+        if not _can_hold(len(shape), dtype, device):
+            return None
+        number = ordinal(device)
+
+        def allocate() -> tuple[Any, int]:
+            with cupy.cuda.Device(number):
+                array = cupy.ndarray(shape, dtype, order=order)
+            return array, array.data.ptr
+
+        return allocate
+
+    def warm_stream(self, device: str) -> int | None:
+        return cupy.cuda.get_current_stream(ordinal(device)).ptr if cuda.override() is None else None
+
+
+ADAPTER = CupyAdapter()

@@ -1,0 +1,44 @@
+"""Any producer of DLPack. A result is a NumPy array or a DeviceArray."""
+
+from typing import Any
+
+from permutile.arrays import dlpack
+from permutile.arrays.adapter import DEFAULT_STREAM, LEGACY_STREAM, Adapter, Operand
+from permutile.arrays.device_array import plain_empty
+from permutile.dtypes import DType
+from permutile.errors import ArgumentError, UnsupportedError
+from permutile.runtime import cuda
+from permutile.view import Shape
+
+
+class DLPackAdapter(Adapter):
+    def borrow(self, array: Any, write: bool) -> Operand:
+        try:
+            on_gpu = (
+                hasattr(array, "__dlpack_device__")
+                and dlpack.device_name(*array.__dlpack_device__()) != "cpu"
+            )
+            # The producer orders its work before the stream that we name. The other operands are not known yet;
+            # if they bring another stream, `before_launch` ties the two.
+            stream = (cuda.override() or DEFAULT_STREAM) if on_gpu else None
+            capsule = _capsule(array, stream)
+        except (BufferError, RuntimeError) as error:
+            raise UnsupportedError(f"this {type(array).__name__} cannot lend its memory: {error}") from error
+        view, owner, writable = dlpack.consume(capsule, array)
+        if write and not writable:
+            raise ArgumentError(f"the output, a {type(array).__name__}, is read-only through DLPack")
+        return Operand(view, owner, self, stream)
+
+    def empty(self, shape: Shape, dtype: DType, device: str, order: str = "C") -> Any:
+        return plain_empty(shape, dtype, device, order)
+
+
+def _capsule(array: Any, stream: int | None) -> object:
+    options = {} if stream is None else {"stream": stream or LEGACY_STREAM}
+    try:
+        return array.__dlpack__(**options, max_version=dlpack.VERSION)
+    except TypeError:  # a producer from before DLPack 1
+        return array.__dlpack__(**options)
+
+
+ADAPTER = DLPackAdapter()

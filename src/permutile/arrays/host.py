@@ -1,0 +1,38 @@
+"""NumPy arrays over raw addresses, and the addresses of NumPy arrays."""
+
+import ctypes
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from permutile.view import View
+
+NumpyArray: TypeAlias = np.ndarray[Any, Any]
+
+# The data pointer is an array's first field, in every NumPy. Reading it there is ten times quicker than `.ctypes`.
+_DATA_OFFSET = object.__basicsize__
+_word_at = ctypes.c_size_t.from_address
+
+
+def address_of(array: NumpyArray) -> int:
+    return _word_at(id(array) + _DATA_OFFSET).value
+
+
+class _Bytes:
+    def __init__(self, address: int, size: int, owner: object) -> None:
+        self.owner = owner
+        self.__array_interface__ = {
+            "version": 3,
+            "shape": (size,),
+            "typestr": "|u1",
+            "data": (address, False),
+        }
+
+
+def as_numpy(view: View, owner: object = None) -> NumpyArray:
+    """A writable array over the memory of `view`, which keeps `owner` alive."""
+    low, high = view.span()
+    if low == high:
+        return np.empty(view.shape, view.dtype)
+    memory = np.asarray(_Bytes(low, high - low, owner))
+    return np.ndarray(view.shape, view.dtype, memory, view.pointer - low, view.strides)

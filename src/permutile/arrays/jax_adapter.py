@@ -1,0 +1,96 @@
+"""JAX arrays outside any transformation. They are immutable, so a result is written first and wrapped after."""
+
+import math
+from typing import Any
+
+import jax
+import numpy as np
+
+from permutile.arrays import dlpack
+from permutile.arrays.adapter import Operand
+from permutile.arrays.device_array import plain_empty
+from permutile.arrays.dlpack_adapter import DLPackAdapter
+from permutile.arrays.host import NumpyArray, address_of
+from permutile.dtypes import DType
+from permutile.errors import ArgumentError, UnsupportedError
+from permutile.view import Shape, View, dense_strides
+
+ALIGNMENT = 64  # XLA copies a host buffer that is aligned less well
+
+
+def can_hold(dtype: DType) -> bool:
+    """Unless `jax_enable_x64` is set, JAX would narrow a 64-bit type without a word."""
+    return dlpack.can_export(dtype) and jax.dtypes.canonicalize_dtype(dtype) == dtype
+
+
+def check_dtype(dtype: Any) -> None:
+    if not isinstance(dtype, np.dtype) or not dlpack.can_export(dtype):
+        raise UnsupportedError(f"JAX's {dtype} elements are packed or opaque: permutile cannot address them")
+
+
+class _HostBuffer:
+    """Offers a NumPy array through our DLPack, which has the 8- and 16-bit floats that NumPy's lacks."""
+
+    def __init__(self, array: NumpyArray) -> None:
+        self.array = array
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return dlpack.CPU, 0
+
+    def __dlpack__(self, *, max_version: tuple[int, int] | None = None, **_: object) -> object:
+        array = self.array
+        return dlpack.export(
+            View(address_of(array), array.shape, array.strides, array.dtype, "cpu"), array, max_version
+        )
+
+
+def _aligned_empty(shape: Shape, dtype: DType) -> NumpyArray:
+    memory = np.empty(math.prod(shape) * dtype.itemsize + ALIGNMENT, np.uint8)
+    return np.ndarray(shape, dtype, memory, -address_of(memory) % ALIGNMENT)
+
+
+def _has_backend(device: str) -> bool:
+    try:
+        jax.devices("cpu" if device == "cpu" else "cuda")
+    except RuntimeError:
+        return False
+    return True
+
+
+class JaxAdapter(DLPackAdapter):
+    """A capsule, unlike a bare pointer, waits for the array's values and protects them from donation."""
+
+    def borrow(self, array: Any, write: bool) -> Operand:
+        if write:
+            raise ArgumentError("a JAX array is immutable, so it cannot be an output: use the returned array")
+        if isinstance(array, jax.core.Tracer):
+            raise UnsupportedError(
+                "only permute, contiguous, copy, rearrange and plans work under jit, grad and vmap, "
+                "without out= or pt.view"
+            )
+        if array.is_deleted():
+            raise ArgumentError("this JAX array has been deleted or donated")
+        if len(array.sharding.device_set) > 1:
+            raise UnsupportedError(
+                f"this JAX array is sharded over {len(array.sharding.device_set)} devices: "
+                "call permutile inside jax.shard_map, or put the array on one device"
+            )
+        check_dtype(array.dtype)
+        return super().borrow(array, write)
+
+    def empty(self, shape: Shape, dtype: DType, device: str, order: str = "C") -> Any:
+        if device == "cpu" and order == "C":
+            return _aligned_empty(shape, dtype)
+        return plain_empty(shape, dtype, device, order)
+
+    def finish(self, array: Any) -> Any:
+        # JAX has no arrays in Fortran order.
+        in_c_order = array.strides == dense_strides(array.shape, array.dtype.itemsize) or array.size <= 1
+        if not (in_c_order and can_hold(array.dtype) and _has_backend(array.device)):
+            return array
+        # Under `jit`, a call on arrays that are not traced still runs at once.
+        with jax.ensure_compile_time_eval():
+            return jax.dlpack.from_dlpack(_HostBuffer(array) if array.device == "cpu" else array)
+
+
+ADAPTER = JaxAdapter()

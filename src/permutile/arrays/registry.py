@@ -1,0 +1,77 @@
+"""Finds the adapter of an object. A framework's adapter is imported when one of its arrays is first met."""
+
+import importlib
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from permutile.arrays import cuda_interface, device_array, dlpack_adapter, numpy_adapter
+from permutile.arrays.adapter import Adapter, Operand
+from permutile.errors import ArgumentError, UnsupportedError
+
+# A module that the caller may have imported, its class of arrays, and our module for that class.
+_FRAMEWORKS = (
+    ("numpy", "ndarray", "numpy_adapter"),
+    ("torch", "Tensor", "torch_adapter"),
+    ("cupy", "ndarray", "cupy_adapter"),
+    ("jax", "Array", "jax_adapter"),
+)
+
+_by_type: dict[type, Adapter] = {device_array.DeviceArray: device_array.ADAPTER}
+
+
+def register(array_type: type, adapter: Adapter) -> None:
+    _by_type[array_type] = adapter
+
+
+def adapter_of(obj: Any) -> Adapter | None:
+    """None for what is not an array, NumPy's scalars included."""
+    return _by_type.get(type(obj)) or _find_adapter(obj)
+
+
+def _find_adapter(obj: Any) -> Adapter | None:
+    if isinstance(obj, (int, float, complex, np.generic)):
+        return None
+    for framework, class_name, module in _FRAMEWORKS:
+        if isinstance(obj, getattr(sys.modules.get(framework), class_name, ())):
+            adapter: Adapter = importlib.import_module(f"{__package__}.{module}").ADAPTER
+            register(type(obj), adapter)
+            return adapter
+    # These may be attributes of the instance, so its type says nothing.
+    if hasattr(obj, "__dlpack__") and not isinstance(obj, type):
+        return dlpack_adapter.ADAPTER
+    if hasattr(obj, "__cuda_array_interface__"):
+        return cuda_interface.ADAPTER
+    return None
+
+
+def borrow(obj: Any, *, write: bool = False) -> Operand:
+    """The memory of any array, or the error that says why it cannot be read, or written."""
+    adapter = adapter_of(obj)
+    if adapter is not None:
+        return adapter.borrow(obj, write)
+    if not isinstance(obj, np.generic):
+        raise UnsupportedError(_not_an_array(obj))
+    if write:
+        raise ArgumentError("a NumPy scalar is read-only: the output must be an array")
+    return numpy_adapter.ADAPTER.borrow(np.asarray(obj), write)
+
+
+def _not_an_array(obj: Any) -> str:
+    package = type(obj).__module__.partition(".")[0]
+    if package == "dask":
+        return "only permute, rearrange and elementwise take a Dask array, and not as `out`: compute it first"
+    if package == "xarray":
+        return f"an xarray {type(obj).__name__} is not an array itself: pass its .data"
+    return (
+        "expected an array (NumPy, torch, CuPy, JAX, DLPack or the CUDA array interface), "
+        f"not {type(obj).__name__}"
+    )
+
+
+def result_adapter(operands: Iterable[Operand]) -> Adapter:
+    """A result has the type of the first operand that is not NumPy's."""
+    plain = numpy_adapter.ADAPTER
+    return next((operand.adapter for operand in operands if operand.adapter is not plain), plain)

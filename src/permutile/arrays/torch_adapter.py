@@ -1,0 +1,157 @@
+"""torch tensors, read directly: DLPack would drop the negative bit without a word."""
+
+from contextlib import AbstractContextManager, nullcontext
+from functools import cache
+from typing import Any
+
+import torch
+from torch.autograd import forward_ad
+
+from permutile.arrays.adapter import Adapter, Allocator, Operand, Signature
+from permutile.arrays.device_array import plain_empty
+from permutile.arrays.devices import ordinal
+from permutile.dtypes import DType, as_dtype
+from permutile.errors import ArgumentError, UnsupportedError
+from permutile.runtime import cuda
+from permutile.view import Shape, View, dense_strides
+
+_dtype_of = cache(as_dtype)
+_ordinal = cache(ordinal)
+_PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+
+
+def torch_dtype(dtype: DType) -> torch.dtype | None:
+    """The inverse of `as_dtype`."""
+    name = dtype.names[0] if dtype.names else dtype.name
+    found = vars(torch).get(name.removeprefix("torch."))
+    if not isinstance(found, torch.dtype) or name.removeprefix("torch.").startswith(("qint", "quint")):
+        return None
+    return found if _dtype_of(found) == dtype else None
+
+
+def needs_gradient(tensor: torch.Tensor) -> bool:
+    """In reverse or in forward mode."""
+    if tensor.requires_grad and torch.is_grad_enabled():
+        return True
+    return forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None
+
+
+def check_strided(tensor: torch.Tensor) -> None:
+    """Raises unless strides describe the tensor's values, on a device of ours."""
+    if tensor.is_nested:
+        problem = "a nested tensor has no single shape"
+    elif tensor.layout != torch.strided:
+        problem = f"a tensor of layout {tensor.layout} has no strides: call to_dense()"
+    elif tensor.is_quantized:
+        problem = "a quantised tensor would lose its scale: call dequantize() or int_repr()"
+    elif tensor.device.type == "meta":
+        problem = "a meta tensor has no values"
+    elif tensor.device.type not in ("cpu", "cuda") or (tensor.is_cuda and torch.version.hip):
+        problem = f"device {tensor.device} is neither the CPU nor an NVIDIA GPU"
+    else:
+        return
+    raise UnsupportedError(problem)
+
+
+def _check_lendable(tensor: torch.Tensor) -> None:
+    check_strided(tensor)
+    if needs_gradient(tensor):
+        raise UnsupportedError(
+            "this tensor requires grad, and only permute, contiguous, copy, rearrange and plans carry gradients, "
+            "without out= or pt.view: pass tensor.detach(), or call under torch.no_grad()"
+        )
+    if torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+        raise UnsupportedError(
+            "only permute, contiguous, copy, rearrange and plans work under vmap and torch.func, "
+            "without out= or pt.view"
+        )
+    if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        raise UnsupportedError(f"a {type(tensor).__name__} does not keep its values as a plain tensor does")
+
+
+def _view_of(tensor: torch.Tensor) -> View:
+    dtype = _dtype_of(tensor.dtype)
+    strides = tuple([stride * dtype.itemsize for stride in tensor.stride()])
+    view = View(0, tuple(tensor.shape), strides, dtype, "cpu" if tensor.is_cpu else str(tensor.device))
+    # Sharded training shrinks storage under its tensors.
+    if (
+        tensor.numel()
+        and tensor.storage_offset() * dtype.itemsize + view.span()[1] > tensor.untyped_storage().nbytes()
+    ):
+        raise ArgumentError(f"the storage of this tensor is too small for its shape {view.shape}")
+    return view._replace(pointer=tensor.data_ptr())
+
+
+def _on_launch_stream(device: str) -> AbstractContextManager[object]:
+    """Under `pt.stream`, torch must work on that stream too: it hands out memory that others may still be using."""
+    handle = None if device == "cpu" else cuda.override()
+    if handle is None:
+        return nullcontext()
+    return torch.cuda.stream(
+        torch.cuda.ExternalStream(handle, device) if handle else torch.cuda.default_stream(device)
+    )
+
+
+def _placement(dtype: DType, device: str) -> dict[str, Any] | None:
+    """The arguments of torch's factories, if it can hold such a tensor."""
+    own_dtype = torch_dtype(dtype)
+    if own_dtype is None or (device != "cpu" and not torch.backends.cuda.is_built()):
+        return None
+    return {"dtype": own_dtype, "device": torch.device(device)}
+
+
+class TorchAdapter(Adapter):
+    has_current_stream = True
+
+    def borrow(self, tensor: torch.Tensor, write: bool) -> Operand:
+        _check_lendable(tensor)
+        if tensor.is_conj() or tensor.is_neg() or tensor._is_zerotensor():
+            if write:
+                raise ArgumentError(
+                    "the output has torch's conjugate or negative bit, so its memory is not its values"
+                )
+            with _on_launch_stream("cpu" if tensor.is_cpu else str(tensor.device)):
+                tensor = tensor.clone()
+        view = _view_of(tensor)
+        stream = None if tensor.is_cpu else torch._C._cuda_getCurrentRawStream(tensor.get_device())
+        return Operand(view, tensor, self, stream)
+
+    def empty(self, shape: Shape, dtype: DType, device: str, order: str = "C") -> Any:
+        allocate = self.allocator(shape, dtype, device, order)
+        if allocate is None:
+            return plain_empty(shape, dtype, device, order)
+        with _on_launch_stream(device):
+            return allocate()[0]
+
+    def wrote(self, tensor: torch.Tensor) -> None:
+        torch.autograd.graph.increment_version(tensor)
+
+    def signature(self, tensor: torch.Tensor) -> Signature | None:
+        if type(tensor) not in _PLAIN_TYPES or tensor.is_conj() or tensor.is_neg() or needs_gradient(tensor):
+            return None
+        try:
+            pointer = tensor.data_ptr()
+            key = (tensor.shape, tensor.stride(), tensor.dtype, tensor.device)
+        except RuntimeError:  # sparse, nested or batched
+            return None
+        return (key, pointer) if pointer else None
+
+    def allocator(self, shape: Shape, dtype: DType, device: str, order: str = "C") -> Allocator | None:
+        placement = _placement(dtype, device)
+        if placement is None:
+            return None
+        strides = dense_strides(shape, 1, order)
+        own_dtype, own_device, empty_strided = placement["dtype"], placement["device"], torch.empty_strided
+
+        def allocate() -> tuple[torch.Tensor, int]:
+            tensor = empty_strided(shape, strides, dtype=own_dtype, device=own_device)
+            return tensor, tensor.data_ptr()
+
+        return allocate
+
+    def warm_stream(self, device: str) -> int | None:
+        # `torch.cuda.current_stream` builds an object, which costs several microseconds.
+        return torch._C._cuda_getCurrentRawStream(_ordinal(device)) if cuda.override() is None else None
+
+
+ADAPTER = TorchAdapter()

@@ -1,0 +1,67 @@
+"""`pt.view`: NumPy's basic slicing and `transpose` for every type of array."""
+
+from typing import Any, NoReturn, Self
+
+from permutile.arrays.adapter import Adapter, Operand, Signature
+from permutile.arrays.device_array import plain_empty
+from permutile.arrays.registry import adapter_of, borrow, register
+from permutile.arrays.strided import Strided
+from permutile.dtypes import DType
+from permutile.errors import ArgumentError, UnsupportedError
+from permutile.view import Shape, View
+
+
+class Window(Strided):
+    """Some elements of an array, in some order. Every call accepts one, and treats it as the array's type."""
+
+    __slots__ = ("_adapter", "_array", "_whole")
+
+    # Both views count their addresses from the array's first element. The array is borrowed anew for each call,
+    # so that its flags, its stream and its address are those of that moment.
+    def __init__(self, array: Any, adapter: Adapter, whole: View, part: View) -> None:
+        self._array, self._adapter, self._whole, self._view = array, adapter, whole, part
+
+    def _with_view(self, view: View) -> Self:
+        return type(self)(self._array, self._adapter, self._whole, view)
+
+    def __reduce__(self) -> NoReturn:
+        raise UnsupportedError("a view cannot be pickled: pickle the array, or a pt.copy of the view")
+
+
+def view(x: Any) -> Window:
+    """A window on any array, with NumPy's basic slicing and `transpose`. It copies nothing."""
+    if isinstance(x, Window):
+        return x
+    operand = borrow(x)
+    whole = operand.view._replace(pointer=0)
+    return Window(x if adapter_of(x) else operand.owner, operand.adapter, whole, whole)
+
+
+class WindowAdapter(Adapter):
+    """Its operands carry the adapter of the array behind the window, which makes results and orders streams."""
+
+    def borrow(self, window: Window, write: bool) -> Operand:
+        operand = window._adapter.borrow(window._array, write)
+        if operand.view[1:] != window._whole[1:]:
+            raise ArgumentError(
+                "the array has changed its shape, strides, dtype or device since pt.view saw it"
+            )
+        return operand._replace(
+            view=window._view._replace(pointer=operand.view.pointer + window._view.pointer)
+        )
+
+    def empty(self, shape: Shape, dtype: DType, device: str, order: str = "C") -> Any:
+        return plain_empty(shape, dtype, device, order)
+
+    def wrote(self, window: Window) -> None:
+        window._adapter.wrote(window._array)
+
+    def signature(self, window: Window) -> Signature | None:
+        signature = window._adapter.signature(window._array)
+        if signature is None:
+            return None
+        key, pointer = signature
+        return (Window, key, window._whole, window._view[1:]), pointer + window._view.pointer
+
+
+register(Window, WindowAdapter())

@@ -1,0 +1,27 @@
+"""Arrays that have no memory to lend yet, or that carry a history: they go to their framework's own machinery.
+
+Each module here has `permute`, `contiguous`, `copy`, `rearrange` and `elementwise`, with the public signatures.
+"""
+
+import sys
+from typing import Any
+
+
+def route(x: Any) -> Any:
+    """The module that must serve a call on `x`, or None if `layout` can.
+
+    Dynamo traces this. It follows import statements, and would stumble over a cache or over `importlib`.
+    """
+    if hasattr(x, "__torch_function__") and "torch" in sys.modules:
+        import permutile.integrations.torch_calls as torch_calls
+
+        return torch_calls if torch_calls.is_tracked(x) else None
+    if isinstance(x, getattr(sys.modules.get("jax.core"), "Tracer", ())):
+        import permutile.integrations.jax_calls as jax_calls
+
+        return jax_calls
+    if isinstance(x, getattr(sys.modules.get("dask.array"), "Array", ())):
+        import permutile.integrations.dask_calls as dask_calls
+
+        return dask_calls
+    return None
