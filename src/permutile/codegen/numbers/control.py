@@ -1,7 +1,7 @@
 """Control flow inside one lane-wise operation."""
 
 from collections.abc import Callable
-from functools import wraps
+from functools import partial
 
 from permutile.codegen.values import Val
 
@@ -11,19 +11,21 @@ def frozen(x: Val) -> Val:
     return x if x.known is not None else x.b.pure(x.type, f"freeze {x}")
 
 
+def call_outlined(name: str, emit: Callable[..., Val], *operands: Val) -> Val:
+    """Makes a long operation a function of the module, so that an unrolled loop compiles it only once.
+
+    Its result has the type of its first operand.
+    """
+    b, types = operands[0].b, [operand.type for operand in operands]
+    name = f"{name}_{types[0].kind}{types[0].bits}x{types[0].lanes}"
+    if name not in b.module.functions:
+        body = b.module.function(name, types, types[0], prefix="internal", attributes="noinline")
+        body.ret(emit(*body.arguments))
+    return b.intrinsic(name, types[0], *operands)
+
+
 def outlined(emit: Callable[..., Val]) -> Callable[..., Val]:
-    """Makes a long operation a function of the module, so that an unrolled loop compiles it only once."""
-
-    @wraps(emit)
-    def call(*operands: Val) -> Val:
-        b, types = operands[0].b, [operand.type for operand in operands]
-        name = f"{emit.__name__.lstrip('_')}_{types[0].kind}_{types[0].suffix}"
-        if name not in b.module.functions:
-            body = b.module.function(name, types, types[0], prefix="internal", attributes="noinline")
-            body.ret(emit(*body.arguments))
-        return b.intrinsic(name, types[0], *operands)
-
-    return call
+    return partial(call_outlined, emit.__name__.lstrip("_"), emit)
 
 
 def patched(usual: Val, unusual: Val, compute: Callable[[], Val]) -> Val:

@@ -2,26 +2,48 @@
 
 import operator
 from collections.abc import Callable, Sequence
-from typing import TypeAlias
+from typing import TypeAlias, TypeVar
 
 from permutile import dtypes
-from permutile.codegen.numbers import exact, floats, integers, narrow, reals
+from permutile.codegen.numbers import (
+    angles,
+    complex_math,
+    complexes,
+    exact,
+    exponentials,
+    floats,
+    integers,
+    logarithms,
+    narrow,
+    reals,
+)
 from permutile.codegen.numbers.casts import cast
-from permutile.codegen.values import I1, U8, Val
+from permutile.codegen.numbers.control import call_outlined
+from permutile.codegen.numbers.pairs import Complex, pack, unpack
+from permutile.codegen.values import F64, I1, U8, Val
 from permutile.dtypes import DType
 
 _Table: TypeAlias = dict[str, Callable[..., Val]]
+_Number = TypeVar("_Number", Val, Complex)
 
 
 def _same(x: Val) -> Val:
     return x
 
 
-_REAL: _Table = {
+def _unfused(x: _Number, y: _Number, z: _Number) -> _Number:
+    return x * y + z
+
+
+_RING: _Table = {
     "negative": operator.neg,
     "add": operator.add,
     "subtract": operator.sub,
     "multiply": operator.mul,
+}
+
+_REAL: _Table = {
+    **_RING,
     "equal": Val.eq,
     "not_equal": Val.ne,
     "less": operator.lt,
@@ -43,7 +65,7 @@ _INTEGER: _Table = {
     "floor_divide": integers.floor_divide,
     "remainder": integers.remainder,
     "power": integers.power,
-    "fma": lambda x, y, z: x * y + z,
+    "fma": _unfused,
     "invert": operator.invert,
     "bitwise_and": operator.and_,
     "bitwise_or": operator.or_,
@@ -75,6 +97,44 @@ _FLOAT: _Table = {
     "fma": exact.fma,
     "sqrt": floats.sqrt,
     "rsqrt": lambda x: 1 / floats.sqrt(x),
+    "exp": exponentials.exp,
+    "tanh": exponentials.tanh,
+    "erf": exponentials.erf,
+    "log": logarithms.log,
+    "power": logarithms.raise_to,
+    "sin": angles.sin,
+    "cos": angles.cos,
+}
+
+_COMPLEX: dict[str, Callable[..., Complex | Val]] = {
+    **_RING,
+    "divide": complexes.divide,
+    "fma": _unfused,
+    "abs": complexes.modulus,
+    "real": lambda z: z.real,
+    "imag": lambda z: z.imag,
+    "conj": lambda z: Complex(z.real, -z.imag),
+    "round": lambda z: Complex(floats.round_even(z.real), floats.round_even(z.imag)),
+    "isnan": complexes.isnan,
+    "equal": complexes.equal,
+    "not_equal": lambda z, w: ~complexes.equal(z, w),
+    "less": complexes.less,
+    "less_equal": complexes.less_equal,
+    "greater": lambda z, w: complexes.less(w, z),
+    "greater_equal": lambda z, w: complexes.less_equal(w, z),
+    "minimum": complexes.minimum,
+    "maximum": complexes.maximum,
+}
+
+_COMPLEX_MATH: dict[str, Callable[..., Complex]] = {
+    "sqrt": complex_math.sqrt,
+    "rsqrt": complex_math.rsqrt,
+    "exp": complex_math.exp,
+    "log": complex_math.log,
+    "power": complex_math.power,
+    "sin": complex_math.sin,
+    "cos": complex_math.cos,
+    "tanh": complex_math.tanh,
 }
 
 
@@ -88,6 +148,8 @@ def apply(function: str, dtype: DType, operands: Sequence[Val]) -> Val:
             result = _on_bools(function, [operand.ne(0) for operand in operands])
         case "int" | "uint":
             result = _INTEGER[function](*operands)
+        case "complex":
+            result = _on_complex(function, operands)
         case "float" if dtype.name in narrow.FORMATS:
             result = _on_narrow_floats(function, dtype, operands)
         case _:
@@ -117,3 +179,14 @@ def _on_narrow_floats(function: str, dtype: DType, operands: Sequence[Val]) -> V
         return cast(exact.fma_to_odd(*wide), dtypes.FLOAT64, dtype)
     result = _FLOAT[function](*wide)
     return result if _is_mask(result) else narrow.narrow(result, form)
+
+
+def _on_complex(function: str, operands: Sequence[Val]) -> Val:
+    def in_double_precision(*stored: Val) -> Val:
+        numbers = [unpack(operand) for operand in stored]
+        return pack(_COMPLEX_MATH[function](*(z.to(F64) for z in numbers)).to(numbers[0].real.type))
+
+    if function in _COMPLEX_MATH:
+        return call_outlined(f"complex_{function}", in_double_precision, *operands)
+    result = _COMPLEX[function](*map(unpack, operands))
+    return pack(result) if isinstance(result, Complex) else result

@@ -25,7 +25,9 @@ _FIRST_NAN_EXTREME_CAPABILITY = 80  # Ampere brought min.NaN.f32 and max.NaN.f32
 
 def _has_extremes(x: Val) -> bool:
     target = x.b.target
-    return "neon" in target.abilities or (target.capability >= _FIRST_NAN_EXTREME_CAPABILITY and x.type.bits == 32)
+    return "neon" in target.abilities or (
+        target.capability >= _FIRST_NAN_EXTREME_CAPABILITY and x.type.bits == 32
+    )
 
 
 def minimum(x: Val, y: Val) -> Val:
