@@ -1,0 +1,1 @@
+"""What the tests share: devices, guarded memory, and two more ways to run compiled code."""

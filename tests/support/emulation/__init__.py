@@ -1,0 +1,1 @@
+"""Runs the CUDA schedule on the host, and checks what a GPU would punish only sometimes."""

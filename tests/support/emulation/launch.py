@@ -1,0 +1,35 @@
+"""One launch on the emulated GPU, whose result must not depend on the order of blocks and threads."""
+
+import numpy as np
+
+from support.emulation.machine import EmulationError, Span, machine
+from support.emulation.state import Access
+from support.memory import array_at, bits
+
+
+def run_both_ways(kernel, words, report_at, blocks, schedule, *, outputs, inputs):
+    """A rehearsal runs backwards and is undone. `report_at` is the number of the first report word."""
+    spans = [Span(*view.span(), Access.LOAD | Access.STORE) for view in outputs]
+    spans += [Span(*view.span(), Access.LOAD | Access.INVARIANT_LOAD) for view in inputs]
+    grid = {
+        "blocks": blocks,
+        "threads": schedule.threads,
+        "shared_bytes": schedule.scratch_bytes,
+        "spans": spans,
+    }
+    results = [bits(array_at(view)) for view in outputs]
+
+    fault, full_log = np.zeros(2, np.int64), np.zeros(2, np.int64)
+    rehearsal = words.copy()
+    rehearsal[report_at : report_at + 3] = fault.ctypes.data, 1, full_log.ctypes.data
+    before = [result.copy() for result in results]
+    machine().run(kernel, rehearsal, backwards=True, **grid)
+    rehearsed = [result.copy() for result in results]
+    for result, original in zip(results, before, strict=True):
+        result[...] = original
+
+    machine().run(kernel, words, backwards=False, **grid)
+    if not fault[0] and not all(map(np.array_equal, results, rehearsed)):
+        raise EmulationError(
+            "the result depends on the order of threads or blocks, or on unwritten shared memory"
+        )

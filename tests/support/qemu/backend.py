@@ -1,0 +1,48 @@
+"""Stands in for the CPU's backend, so that every public call runs AArch64 code."""
+
+from permutile.lower.launch import ENTRY
+from permutile.runtime import llvm
+from permutile.runtime.backends import Backend
+from permutile.runtime.host import named_target
+from support.foreign import ForeignExecutable
+from support.memory import aligned_like, random_bits, view_of
+from support.qemu.guest import Guest
+
+
+class QemuBackend(Backend):
+    target = property(lambda self: named_target("aarch64"))
+
+    def __init__(self):
+        super().__init__("cpu")
+        self._guest = None
+
+    def guest(self):
+        """A new one after a crash, so that one fault fails one test."""
+        if self._guest is None or not self._guest.alive:
+            self._guest = Guest(self.target)
+        return self._guest
+
+    def load(self, code, schedule):
+        return _UnderQemu(self, code, schedule)
+
+
+class _UnderQemu(ForeignExecutable):
+    def __init__(self, backend, code, schedule):
+        super().__init__(schedule)
+        self._backend, self._code, self._guest = backend, code, None
+
+    def execute(self, work, views, words, report_at, reports):
+        nbytes = max(self.schedule.scratch_bytes, 1)
+        scratch = aligned_like(0, nbytes)
+        scratch[...] = random_bits(nbytes, "u1")
+        spans = [view.span() for view in (*views, *map(view_of, (scratch, *reports)))]
+        addresses = [k for k, view in enumerate(views) if view.nbytes] + [report_at, report_at + 2]
+        with llvm.lock:  # any lock would do: the guest has one thread
+            guest = self._backend.guest()
+            if guest is not self._guest:
+                self._guest, self._entry = guest, guest.load(self._code)[ENTRY]
+            with guest.mirror([(low, high) for low, high in spans if low < high]) as translate:
+                words[addresses] = [translate(int(words[k])) for k in addresses]
+                arguments = guest.put(words.tobytes()), translate(scratch.ctypes.data), 0, self.items(work)
+                failed = guest.call(self._entry, *arguments) % 2**32
+        assert failed == bool(reports[0][0]), "the result and the fault record disagree"
