@@ -25,7 +25,7 @@ class Operand(NamedTuple):
 
 
 class Adapter(ABC):
-    # Whether callers choose a stream through this framework. If so, they also answer for its order with others.
+    # Whether callers choose a stream through this framework. If so, they order it with `pt.stream` too.
     has_current_stream: ClassVar[bool] = False
 
     @abstractmethod
@@ -45,7 +45,7 @@ class Adapter(ABC):
         return None
 
     def signature(self, array: Any) -> Signature | None:
-        """Arrays with equal keys borrow alike, but for their address. None: there is no way round `borrow`."""
+        """Arrays with equal keys borrow alike, but for their address. None: it has to be borrowed."""
         return None
 
     def allocator(self, shape: Shape, dtype: DType, device: str, order: str = "C") -> Allocator | None:
@@ -65,7 +65,7 @@ class Adapter(ABC):
         """Puts the lender's later work after the launch, and stops it from reusing the memory until then."""
         if operand.stream is not None and self._must_order(operand, stream):
             cuda.order(operand.view.device, stream, operand.stream)
-        # A framework's allocator reuses memory in the order of its current stream, so there it is safe already.
+        # A framework reuses memory in the order of its current stream, so there it is safe already.
         if not (self.has_current_stream and operand.stream == stream):
             cuda.keep_alive(operand.owner, operand.view.device, stream)
 

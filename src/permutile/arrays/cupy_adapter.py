@@ -22,7 +22,7 @@ class _RawStream:
 
 
 def _on_launch_stream() -> AbstractContextManager[object]:
-    """Under `pt.stream`, CuPy must allocate for that stream: it hands out memory that others may still be using."""
+    """CuPy must allocate for the stream of `pt.stream`: memory freed on another may still be in use there."""
     handle = cuda.override()
     if handle is None:
         return nullcontext()

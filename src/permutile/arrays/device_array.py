@@ -24,7 +24,7 @@ class _Memory:
     def __init__(self, nbytes: int, device: str) -> None:
         self.device = device
         self.allocation = cuda.allocate(nbytes, device)
-        # None after a use on the default stream. For any other an event, as the stream may be gone by the next use.
+        # None for the default stream. Any other may be gone by the next use, so it leaves an event.
         self.last_use: cuda.Event | None = None
 
     def order_before(self, stream: int) -> None:
@@ -106,12 +106,14 @@ class DeviceArray(Strided):
         if copy or (dl_device is not None and tuple(dl_device) != self.__dlpack_device__()):
             raise BufferError("a DeviceArray lends only its own memory: copy it with pt.copy")
         if stream != dlpack.NO_ORDERING:
-            self._memory.order_before(DEFAULT_STREAM if stream in (None, LEGACY_STREAM) else int(stream or 0))
+            self._memory.order_before(DEFAULT_STREAM if stream is None or stream == LEGACY_STREAM else stream)
+        self._memory.allocation.share()
         return dlpack.export(self._view, self._memory, max_version)
 
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:
         self._memory.order_before(DEFAULT_STREAM)
+        self._memory.allocation.share()
         return {
             "version": 3,
             "shape": self.shape,
@@ -169,6 +171,8 @@ class DeviceArrayAdapter(Adapter):
 
     def after_launch(self, operand: Operand, stream: int) -> None:
         operand.owner.used_on(stream)
+        if stream != DEFAULT_STREAM:  # in whose order it will be freed
+            cuda.keep_alive(operand.owner, operand.view.device, stream)
 
 
 def plain_empty(shape: Shape, dtype: DType, device: str, order: str = "C") -> NumpyArray | DeviceArray:

@@ -18,8 +18,8 @@ class DLPackAdapter(Adapter):
                 hasattr(array, "__dlpack_device__")
                 and dlpack.device_name(*array.__dlpack_device__()) != "cpu"
             )
-            # The producer orders its work before the stream that we name. The other operands are not known yet;
-            # if they bring another stream, `before_launch` ties the two.
+            # The producer orders its work before the stream that we name. If other operands bring
+            # another stream, `before_launch` ties the two.
             stream = (cuda.override() or DEFAULT_STREAM) if on_gpu else None
             capsule = _capsule(array, stream)
         except (BufferError, RuntimeError) as error:

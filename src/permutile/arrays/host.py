@@ -9,7 +9,7 @@ from permutile.view import View
 
 NumpyArray: TypeAlias = np.ndarray[Any, Any]
 
-# The data pointer is an array's first field, in every NumPy. Reading it there is ten times quicker than `.ctypes`.
+# The data pointer is an array's first field in every NumPy, and `.ctypes.data` is several times slower.
 _DATA_OFFSET = object.__basicsize__
 _word_at = ctypes.c_size_t.from_address
 

@@ -1,4 +1,4 @@
-"""JAX arrays outside any transformation. They are immutable, so a result is written first and wrapped after."""
+"""JAX arrays that are not traced. They are immutable, so a result is written first and wrapped after."""
 
 import math
 from typing import Any

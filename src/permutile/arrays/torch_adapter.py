@@ -57,8 +57,8 @@ def _check_lendable(tensor: torch.Tensor) -> None:
     check_strided(tensor)
     if needs_gradient(tensor):
         raise UnsupportedError(
-            "this tensor requires grad, and only permute, contiguous, copy, rearrange and plans carry gradients, "
-            "without out= or pt.view: pass tensor.detach(), or call under torch.no_grad()"
+            "this tensor requires grad, and only permute, contiguous, copy, rearrange and plans carry "
+            "gradients, without out= or pt.view: pass tensor.detach(), or call under torch.no_grad()"
         )
     if torch._C._functorch.is_functorch_wrapped_tensor(tensor):
         raise UnsupportedError(
@@ -83,7 +83,7 @@ def _view_of(tensor: torch.Tensor) -> View:
 
 
 def _on_launch_stream(device: str) -> AbstractContextManager[object]:
-    """Under `pt.stream`, torch must work on that stream too: it hands out memory that others may still be using."""
+    """torch must allocate for the stream of `pt.stream`: memory freed on another may still be in use."""
     handle = None if device == "cpu" else cuda.override()
     if handle is None:
         return nullcontext()

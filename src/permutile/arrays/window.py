@@ -16,8 +16,8 @@ class Window(Strided):
 
     __slots__ = ("_adapter", "_array", "_whole")
 
-    # Both views count their addresses from the array's first element. The array is borrowed anew for each call,
-    # so that its flags, its stream and its address are those of that moment.
+    # Both views count addresses from the array's first element. Each call borrows the array anew, so that
+    # its flags, its stream and its address are those of that moment.
     def __init__(self, array: Any, adapter: Adapter, whole: View, part: View) -> None:
         self._array, self._adapter, self._whole, self._view = array, adapter, whole, part
 
@@ -38,14 +38,12 @@ def view(x: Any) -> Window:
 
 
 class WindowAdapter(Adapter):
-    """Its operands carry the adapter of the array behind the window, which makes results and orders streams."""
+    """Its operands carry the adapter of the array behind it, which makes results and orders streams."""
 
     def borrow(self, window: Window, write: bool) -> Operand:
         operand = window._adapter.borrow(window._array, write)
         if operand.view[1:] != window._whole[1:]:
-            raise ArgumentError(
-                "the array has changed its shape, strides, dtype or device since pt.view saw it"
-            )
+            raise ArgumentError("the array has changed its shape, strides, dtype or device since pt.view")
         return operand._replace(
             view=window._view._replace(pointer=operand.view.pointer + window._view.pointer)
         )

@@ -1,6 +1,6 @@
-"""Arrays that have no memory to lend yet, or that carry a history: they go to their framework's own machinery.
+"""Arrays that have no memory to lend yet, or that carry a history, go through their framework's machinery.
 
-Each module here has `permute`, `contiguous`, `copy`, `rearrange` and `elementwise`, with the public signatures.
+Each module that `route` gives has the public `permute`, `contiguous`, `copy`, `rearrange` and `elementwise`.
 """
 
 import sys
@@ -13,6 +13,12 @@ def route(x: Any) -> Any:
     Dynamo traces this. It follows import statements, and would stumble over a cache or over `importlib`.
     """
     if hasattr(x, "__torch_function__") and "torch" in sys.modules:
+        import torch
+
+        if torch.compiler.is_dynamo_compiling():
+            import permutile.integrations.torch_compile as torch_compile
+
+            return torch_compile
         import permutile.integrations.torch_calls as torch_calls
 
         return torch_calls if torch_calls.is_tracked(x) else None

@@ -1,0 +1,138 @@
+"""The layout functions on Dask arrays. They build a graph whose tasks run our kernels, one block each."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import dask.array as da
+import numpy as np
+
+from permutile import arrays, layout
+from permutile.axes import broadcast_shapes, normalise_axes
+from permutile.dtypes import DType, as_dtype
+from permutile.errors import ArgumentError, UnsupportedError
+from permutile.view import Shape
+
+
+def permute(x: Any, axes: Any = None, *, out: Any = None, dtype: Any = None) -> Any:
+    _refuse_out(out)
+    _check_blocks(x)
+    order = normalise_axes(axes, x.shape)
+    target = x.dtype if dtype is None else as_dtype(dtype)
+    layout.check_cast(x.dtype, target)
+    return da.blockwise(
+        _permute_block, order, x, range(x.ndim), axes=order, target=target, meta=_meta(x, x.ndim, target)
+    )
+
+
+def rearrange(x: Any, pattern: str, /, *, out: Any = None, dtype: Any = None, **sizes: Any) -> Any:
+    _refuse_out(out)
+    if np.isnan(x.size):
+        raise ArgumentError("rearrange needs the extents of this Dask array: call its compute_chunk_sizes()")
+    split, axes, final = layout.recipe(pattern, x.shape, sizes)
+    return _reshape(permute(_reshape(x, split), axes, dtype=dtype), final)
+
+
+def elementwise(fn: Callable[..., Any], *operands: Any, out: Any = None, dtype: Any = None) -> Any:
+    _refuse_out(out)
+    lazy = {place: _as_dask(operand) for place, operand in enumerate(operands) if not _is_scalar(operand)}
+    # An unknown extent is Dask's to check, when it learns it.
+    rank = len(broadcast_shapes([tuple(1 if np.isnan(n) else n for n in x.shape) for x in lazy.values()]))
+    kinds = tuple(lazy[place].dtype if place in lazy else operand for place, operand in enumerate(operands))
+    target = layout.result_dtype(fn, kinds)
+    if dtype is not None:
+        layout.check_cast(target, as_dtype(dtype))
+        target = as_dtype(dtype)
+    task = _Elementwise(
+        fn, tuple(None if place in lazy else value for place, value in enumerate(operands)), target
+    )
+    indexed = [item for x in lazy.values() for item in (x, range(rank - x.ndim, rank))]
+    meta = _meta(next(iter(lazy.values())), rank, target)
+    return da.blockwise(task, range(rank), *indexed, token="elementwise", meta=meta)
+
+
+def contiguous(x: Any, order: str = "C") -> NoReturn:
+    raise UnsupportedError("a Dask array has no layout of its own: use x.map_blocks(pt.contiguous)")
+
+
+def copy(x: Any, *, out: Any = None, dtype: Any = None, device: Any = None) -> NoReturn:
+    raise UnsupportedError(
+        "only permute, rearrange and elementwise take a Dask array: use x.map_blocks(pt.copy)"
+    )
+
+
+def _permute_block(block: Any, *, axes: Shape, target: DType) -> Any:
+    return layout.permute(block, axes, None, target)
+
+
+@dataclass(frozen=True)
+class _Elementwise:
+    """Scalars travel inside the task. As Dask's arguments they would become arrays, and promote as such."""
+
+    fn: Callable[..., Any]
+    scalars: tuple[Any, ...]  # None where a block goes
+    dtype: DType
+
+    def __call__(self, *blocks: Any) -> Any:
+        remaining = iter(blocks)
+        operands = tuple(_as_array(next(remaining)) if scalar is None else scalar for scalar in self.scalars)
+        return layout.elementwise(self.fn, operands, None, self.dtype)
+
+
+def _as_array(block: Any) -> Any:
+    """The block of a reduction to rank 0 is a scalar."""
+    return np.asarray(block) if _is_scalar(block) else block
+
+
+def _is_scalar(operand: Any) -> bool:
+    return isinstance(operand, int | float | complex | np.generic)
+
+
+def _as_dask(operand: Any) -> Any:
+    if isinstance(operand, da.Array):
+        _check_blocks(operand)
+        return operand
+    view, owner, *_ = arrays.borrow(operand)
+    return da.from_array(arrays.as_numpy(view, owner) if view.device == "cpu" else operand)
+
+
+def _check_blocks(x: Any) -> None:
+    """Raises now what every task would raise later. Dask keeps an empty array of the blocks' type."""
+    arrays.borrow(x._meta)
+
+
+def _meta(x: Any, rank: int, dtype: DType) -> Any:
+    return np.empty_like(x._meta, dtype, shape=(0,) * rank)
+
+
+def _refuse_out(out: Any) -> None:
+    if out is not None:
+        raise ArgumentError("a Dask result is lazy, so there is no out=: write it with dask.array.store")
+
+
+def _reshape(x: Any, shape: Shape) -> Any:
+    if x.size == 0 and x.shape != shape:
+        return da.from_array(np.empty_like(x._meta, shape=shape))
+    for step in _single_steps(x.shape, shape):
+        x = x.reshape(step)
+    return x
+
+
+def _single_steps(old: Shape, new: Shape) -> Iterator[Shape]:
+    """Shapes on the way from `old` to `new`, which only splits or only joins axes.
+
+    Dask cannot always see which axes go together when several change at once, so each step changes one run.
+    """
+    before, after = [n for n in old if n != 1], [n for n in new if n != 1]
+    yield tuple(before)
+    done: list[int] = []
+    while before:
+        taken, given = before.pop(0), [after.pop(0)]
+        while taken != (size := int(np.prod(given))):
+            if taken < size:
+                taken *= before.pop(0)
+            else:
+                given.append(after.pop(0))
+        done += given
+        yield (*done, *before)
+    yield new

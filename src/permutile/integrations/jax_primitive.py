@@ -1,0 +1,111 @@
+"""`permutile_permute`, the one JAX primitive: a permutation with a cast, run by a custom call."""
+
+import functools
+import json
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+from permutile import arrays, layout
+from permutile.arrays.device_array import plain_empty
+from permutile.axes import inverse_axes
+from permutile.dtypes import DType, as_dtype
+from permutile.integrations import xla_ffi
+from permutile.runtime import cuda
+from permutile.view import Shape, View, dense_strides
+
+NAME = "permutile_permute"
+
+permute_p = Primitive(NAME)
+
+
+def _eager(x: Any, *, axes: Shape, dtype: DType) -> Any:
+    return layout.permute(jnp.asarray(x), axes, None, dtype)
+
+
+def _abstract(x: Any, *, axes: Shape, dtype: DType) -> Any:
+    """JAX's own transpose knows what becomes of sharding annotations."""
+    transposed, _ = jax.lax.transpose_p.abstract_eval(x, permutation=axes)
+    return transposed.update(dtype=dtype, weak_type=False)
+
+
+def _jvp(primals: tuple[Any], tangents: tuple[Any], *, axes: Shape, dtype: DType) -> tuple[Any, Any]:
+    result = permute_p.bind(*primals, axes=axes, dtype=dtype)
+    if not jnp.issubdtype(dtype, jnp.inexact):
+        return result, ad.Zero(jax.typeof(result).to_tangent_aval())
+    return result, permute_p.bind(*tangents, axes=axes, dtype=dtype)
+
+
+def _transpose(cotangent: Any, x: Any, *, axes: Shape, dtype: DType) -> list[Any]:
+    cotangent = ad.instantiate_zeros(cotangent)
+    if dtype.kind == "c" and x.aval.dtype.kind != "c":
+        cotangent = cotangent.real
+    return [permute_p.bind(cotangent, axes=inverse_axes(axes), dtype=x.aval.dtype)]
+
+
+def _batched(operands: tuple[Any], dims: tuple[int], *, axes: Shape, dtype: DType) -> tuple[Any, int]:
+    """The batch axis joins the permutation, and leads the result."""
+    (batch,) = dims
+    return permute_p.bind(*operands, axes=(batch, *(a + (a >= batch) for a in axes)), dtype=dtype), 0
+
+
+def _lower(context: Any, x: Any, *, axes: Shape, dtype: DType) -> Any:
+    """The call describes itself in full, so that another process can run it from JAX's compilation cache."""
+    problem = json.dumps([axes, context.avals_in[0].dtype.name, dtype.name])
+    return jax.ffi.ffi_lowering(NAME)(context, x, problem=problem)
+
+
+class _XlaBuffer(NamedTuple):
+    view: View
+    stream: int | None
+
+
+class _XlaAdapter(arrays.Adapter):
+    """XLA lends its buffers in the order of its stream, which is the one that we launch on."""
+
+    has_current_stream = True
+
+    def borrow(self, buffer: _XlaBuffer, write: bool) -> arrays.Operand:
+        return arrays.Operand(buffer.view, buffer, self, buffer.stream)
+
+    def empty(self, shape: Shape, dtype: DType, device: str, order: str = "C") -> Any:
+        return plain_empty(shape, dtype, device, order)
+
+
+@functools.lru_cache
+def _parse(problem: bytes) -> tuple[Shape, DType, DType]:
+    axes, source, target = json.loads(problem)
+    return tuple(axes), as_dtype(source), as_dtype(target)
+
+
+def _execute(call: xla_ffi.Call) -> None:
+    if 0 in call.result.shape:
+        return
+    axes, source, target = _parse(call.attribute)
+    device = "cpu" if call.stream is None else cuda.device_of_pointer(call.result.pointer)
+    x, out = (
+        _XlaBuffer(View(pointer, shape, dense_strides(shape, dtype.itemsize), dtype, device), call.stream)
+        for (pointer, shape), dtype in ((call.argument, source), (call.result, target))
+    )
+    if call.stream is None:
+        layout.permute(arrays.as_numpy(x.view), axes, arrays.as_numpy(out.view), target)
+        return
+    with cuda.stream(call.stream):  # XLA may run us on a thread that is inside `pt.stream`
+        layout.permute(x, axes, out, target)
+
+
+arrays.register(_XlaBuffer, _XlaAdapter())
+permute_p.def_impl(_eager)
+permute_p.def_abstract_eval(_abstract)
+ad.primitive_jvps[permute_p] = _jvp
+ad.primitive_transposes[permute_p] = _transpose
+batching.primitive_batchers[permute_p] = _batched
+mlir.register_lowering(permute_p, _lower)
+
+# XLA keeps only their addresses.
+_HANDLERS = {"cpu": xla_ffi.handler(_execute, on_gpu=False), "CUDA": xla_ffi.handler(_execute, on_gpu=True)}
+for _platform, _handler in _HANDLERS.items():
+    jax.ffi.register_ffi_target(NAME, jax.ffi.pycapsule(_handler), platform=_platform)

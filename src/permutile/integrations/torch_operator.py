@@ -1,0 +1,122 @@
+"""`permutile::permute`, the one operator behind every layout function that torch differentiates or traces.
+
+It permutes, casts and changes device. The other functions are views before and after it.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from permutile import layout
+from permutile.arrays.torch_adapter import needs_gradient
+from permutile.axes import inverse_axes, normalise_axes
+
+NAME = "permutile::permute"
+
+
+def is_traced() -> bool:
+    """Whether something records or transforms operators, and so has to see ours."""
+    return bool(
+        torch._C._len_torch_dispatch_stack()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._is_tracing()
+        or torch.compiler.is_compiling()
+    )
+
+
+def move(x: torch.Tensor, axes: Sequence[int], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """A C-contiguous `x.permute(axes).to(device, dtype)`, with every rule of differentiation."""
+    if not (dtype.is_floating_point or dtype.is_complex):
+        return _run(x.detach(), axes, dtype, device)
+    if torch._C._are_functorch_transforms_active() and not torch._is_functional_tensor(x):
+        function: Any = _UnderTransforms
+    elif needs_gradient(x) and not torch._C._is_tracing():
+        function = _UnderAutograd
+    else:
+        return _run(x, axes, dtype, device)
+    result: torch.Tensor = function.apply(x, axes, dtype, device)
+    return result
+
+
+def _run(x: torch.Tensor, axes: Sequence[int], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """The dispatcher costs more than a small move, so a tensor with memory of its own goes round it."""
+    run = torch.ops.permutile.permute.default if is_traced() or not torch._C._has_storage(x) else _compute
+    result: torch.Tensor = run(x, axes, dtype, device)
+    return result
+
+
+def _compute(
+    x: torch.Tensor, axes: Sequence[int], dtype: torch.dtype | None = None, device: torch.device | None = None
+) -> Any:
+    if device is None or device == x.device:
+        return layout.permute(x, tuple(axes), None, None if dtype == x.dtype else dtype)
+    return layout.copy(x.permute(normalise_axes(axes, x.shape)), None, dtype, device)
+
+
+def _result_like(
+    x: torch.Tensor, axes: Sequence[int], dtype: torch.dtype | None = None, device: torch.device | None = None
+) -> torch.Tensor:
+    shape = [x.shape[axis] for axis in normalise_axes(axes, x.shape)]
+    return x.new_empty(shape, dtype=dtype, device=device)
+
+
+def _batched(
+    info: object, dims: tuple[Any, ...], x: torch.Tensor, axes: Sequence[int], *placement: Any
+) -> tuple[torch.Tensor, int]:
+    """The batch axis joins the permutation, and leads the result."""
+    batch = dims[0]
+    inner = normalise_axes(axes, x.shape[:batch] + x.shape[batch + 1 :])
+    return torch.ops.permutile.permute.default(x, [batch, *(a + (a >= batch) for a in inner)], *placement), 0
+
+
+def _remember(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
+    x, axes = inputs[:2]
+    ctx.axes = normalise_axes(axes, x.shape)
+    ctx.source, ctx.target = (x.dtype, x.device), (output.dtype, output.device)
+
+
+def _backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+    """The inverse move. It is differentiable itself, which gives every higher order."""
+    dtype, device = ctx.source
+    if gradient.is_complex() and not dtype.is_complex:
+        gradient = gradient.real
+    return move(gradient, inverse_axes(ctx.axes), dtype, device), None, None, None
+
+
+class _Move(torch.autograd.Function):
+    """An operator takes a backward rule only. Forward mode and torch.func need a Function around it."""
+
+    backward = staticmethod(_backward)
+
+    @staticmethod
+    def jvp(ctx: Any, tangent: torch.Tensor, *_: None) -> torch.Tensor:
+        return move(tangent, ctx.axes, *ctx.target)
+
+
+class _UnderTransforms(_Move):
+    generate_vmap_rule = True
+    forward = staticmethod(_run)
+    setup_context = staticmethod(_remember)
+
+
+class _UnderAutograd(_Move):
+    """With a `setup_context`, torch would inspect the signature of `forward` at every call."""
+
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> torch.Tensor:
+        result = _run(*inputs)
+        _remember(ctx, inputs, result)
+        return result
+
+
+torch.library.define(
+    NAME,
+    "(Tensor x, int[] axes, ScalarType? dtype=None, Device? device=None) -> Tensor",
+    # Any strides will do, so Inductor need not copy an input to give it those that it had in eager mode.
+    tags=(torch.Tag.flexible_layout, torch.Tag.pt2_compliant_tag),
+)
+torch.library.impl(NAME, "default", _compute)
+torch.library.register_fake(NAME, _result_like)
+torch.library.register_vmap(NAME, _batched)
+torch.library.register_autograd(NAME, _backward, setup_context=_remember)
