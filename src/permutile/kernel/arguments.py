@@ -1,0 +1,176 @@
+"""Matches a call's arguments to a kernel's parameters, and says what kind of thing each one is."""
+
+import inspect
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from permutile import arrays
+from permutile.dtypes import DType
+from permutile.errors import ArgumentError, UnsupportedError
+from permutile.ir.nodes import Array
+from permutile.kernel.partitions import Partition, grid_axes, grid_of
+from permutile.language.tracer import ScalarArgument
+from permutile.view import Shape, View
+
+_WEAK_DTYPES: dict[type, DType] = {
+    bool: np.dtype(np.bool_),
+    int: np.dtype(np.int64),
+    float: np.dtype(np.float64),
+    complex: np.dtype(np.complex128),
+}
+
+
+class Output(NamedTuple):
+    view: View
+    tile_shape: Shape
+
+
+class Parameters:
+    """A kernel's positional parameters take arrays and scalars; its keyword-only ones take constants."""
+
+    def __init__(self, fn: Callable[..., object]) -> None:
+        self.kernel_name = fn.__name__
+        self._fn, self._signature = fn, inspect.signature(fn)
+        by_kind: dict[object, list[str]] = {}
+        for name, parameter in self._signature.parameters.items():
+            by_kind.setdefault(parameter.kind, []).append(name)
+        kinds = inspect.Parameter
+        self._positional = by_kind.get(kinds.POSITIONAL_ONLY, []) + by_kind.get(
+            kinds.POSITIONAL_OR_KEYWORD, []
+        )
+        self._rest = by_kind.get(kinds.VAR_POSITIONAL, [""])[0]
+        self._constants = set(by_kind.get(kinds.KEYWORD_ONLY, []))
+        if "target" in self._constants:
+            raise ArgumentError(
+                f"{fn.__name__}: 'target' is reserved for kernel.compile; rename that constant"
+            )
+
+    def name(self, position: int) -> str:
+        extra = position - len(self._positional)
+        return self._positional[position] if extra < 0 else f"{self._rest}[{extra}]"
+
+    def bind(self, args: tuple[Any, ...], keywords: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """All positional arguments and all constants, defaults included."""
+        if len(args) == len(self._positional) and keywords.keys() == self._constants:
+            return args, keywords
+        if "target" in keywords and "target" not in self._positional:
+            raise ArgumentError(
+                f"{self.kernel_name}: only kernel.compile takes a target; a launch runs where its arrays are"
+            )
+        try:
+            bound = self._signature.bind(*args, **keywords)
+        except TypeError as error:
+            raise ArgumentError(f"{self.kernel_name}{self._signature}: {error}") from None
+        bound.apply_defaults()
+        return bound.args, bound.kwargs
+
+
+class Call:
+    """Positional arguments, with each array replaced by its view."""
+
+    def __init__(self, parameters: Parameters, args: Sequence[Any]) -> None:
+        self.arguments: list[Any] = []  # each an Output, a View or a scalar
+        self.operands: list[arrays.Operand] = []
+        self.scalars: list[Any] = []
+        self.written: list[tuple[arrays.Adapter, Any]] = []  # the caller's outputs
+        for position, value in enumerate(args):
+            if isinstance(value, int | float | complex | np.generic):
+                self.arguments.append(value)
+                self.scalars.append(value)
+                continue
+            writes = type(value) is Partition
+            try:
+                operand = arrays.borrow(value.array if writes else value, write=writes)
+            except (ArgumentError, UnsupportedError) as error:
+                advice = (
+                    ""
+                    if writes or arrays.adapter_of(value)
+                    else ". A constant goes in a keyword-only parameter"
+                )
+                raise type(error)(
+                    f"{parameters.kernel_name}: {parameters.name(position)}: {error}{advice}"
+                ) from None
+            self.operands.append(operand)
+            self.arguments.append(Output(operand.view, value.tile_shape) if writes else operand.view)
+            if writes:
+                self.written.append((arrays.adapter_of(value.array) or operand.adapter, value.array))
+
+    def layouts(self) -> Hashable:
+        """All that a launch is prepared for. A GPU kernel also depends on its arrays' alignment."""
+        key: list[Hashable] = []
+        for argument in self.arguments:
+            if type(argument) is Output:
+                key.append((argument.view[1:], argument.view.pointer % 16, argument.tile_shape))
+            elif type(argument) is View:
+                key.append((argument[1:], argument.pointer % 16))
+            else:
+                key.append((type(argument), getattr(argument, "dtype", None)))
+        return tuple(key)
+
+
+class Described(NamedTuple):
+    """Arguments as the compiler takes them."""
+
+    arguments: tuple[Array | ScalarArgument, ...]
+    arrays: tuple[Array, ...]
+    views: tuple[View, ...]
+    scalars: list[Any]
+    grid: Shape
+
+
+def describe(parameters: Parameters, arguments: Sequence[Any]) -> Described:
+    """Takes Outputs, Views and scalars. Raises unless they share a device and define one grid."""
+    described: list[Array | ScalarArgument] = []
+    views: list[View] = []
+    scalars: list[Any] = []
+    first: tuple[str, Shape] | None = None
+    for position, argument in enumerate(arguments):
+        name = parameters.name(position)
+        if type(argument) is Output:
+            view, tile_shape = argument
+            if len(view.shape) != len(tile_shape):
+                raise ArgumentError(
+                    f"{parameters.kernel_name}: {name} has changed its rank since it was partitioned"
+                )
+            grid = grid_of(view.shape, tile_shape)
+            first = first or (name, grid)
+            axes = grid_axes(grid, first[1])
+            if axes is None:
+                raise ArgumentError(
+                    f"{parameters.kernel_name}: the grid of {name} is {grid}, but that of {first[0]} is "
+                    f"{first[1]}. Outputs' grids must agree once axes of one tile are dropped"
+                )
+            described.append(Array(len(views), name, view.dtype, len(view.shape), tile_shape, axes))
+            views.append(view)
+        elif type(argument) is View:
+            described.append(Array(len(views), name, argument.dtype, len(argument.shape)))
+            views.append(argument)
+        else:
+            described.append(ScalarArgument(len(scalars), name, *_scalar_type(name, argument)))
+            scalars.append(argument)
+    if first is None:
+        raise ArgumentError(
+            f"{parameters.kernel_name}: no argument is an output. Pass one as pt.partition(array, tile_shape)"
+        )
+    listed = tuple(array for array in described if isinstance(array, Array))
+    _check_devices(parameters.kernel_name, {array.name: views[array.number].device for array in listed})
+    return Described(tuple(described), listed, tuple(views), scalars, first[1])
+
+
+def _scalar_type(name: str, value: Any) -> tuple[DType, bool]:
+    """Its dtype, and whether it promotes as a Python number does."""
+    if not isinstance(value, np.generic):
+        return next(dtype for kind, dtype in _WEAK_DTYPES.items() if isinstance(value, kind)), True
+    if value.dtype.hasobject or not value.dtype.itemsize:
+        raise UnsupportedError(
+            f"{name}: a scalar of dtype {value.dtype} has no bytes that a kernel could use"
+        )
+    return value.dtype, False
+
+
+def _check_devices(kernel_name: str, devices: Mapping[str, str]) -> None:
+    if len(set(devices.values())) > 1:
+        places = ", ".join(f"{name} is on {device}" for name, device in devices.items())
+        raise ArgumentError(f"{kernel_name}: all arrays must be on one device, but {places}")

@@ -1,0 +1,74 @@
+"""`pt.partition`, which marks an output, and the grid that outputs define."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from permutile import arrays
+from permutile.axes import as_integer
+from permutile.errors import ArgumentError
+from permutile.view import Shape
+
+MOST_TILE_EXTENT = 1 << 62  # so that a tile's end always fits int64
+
+
+def grid_of(shape: Shape, tile_shape: Shape) -> Shape:
+    return tuple([-(-extent // tile) for extent, tile in zip(shape, tile_shape, strict=True)])
+
+
+class Partition:
+    """An output of a kernel, cut into tiles. Each block of a launch owns one of them."""
+
+    __slots__ = ("_array", "_shape", "_tile_shape")
+
+    def __init__(self, array: Any, tile_shape: Sequence[int] | int) -> None:
+        has_shape = arrays.adapter_of(array) is not None and hasattr(array, "shape")
+        self._array, self._shape = array, tuple(array.shape) if has_shape else arrays.borrow(array).view.shape
+        self._tile_shape = _tile_extents(tile_shape, self._shape)
+
+    @property
+    def array(self) -> Any:
+        return self._array
+
+    @property
+    def tile_shape(self) -> Shape:
+        return self._tile_shape
+
+    @property
+    def grid(self) -> Shape:
+        """The number of tiles along each axis."""
+        return grid_of(self._shape, self._tile_shape)
+
+    def __repr__(self) -> str:
+        return (
+            f"partition({type(self._array).__name__} of shape {self._shape}, tile_shape={self._tile_shape})"
+        )
+
+
+def partition(array: Any, tile_shape: Sequence[int] | int) -> Partition:
+    """Marks `array` as an output of a kernel, of which each block owns one tile of `tile_shape`."""
+    return Partition(array, tile_shape)
+
+
+def _tile_extents(given: Any, shape: Shape) -> Shape:
+    try:
+        extents = tuple(map(as_integer, given if isinstance(given, Iterable) else (given,)))
+    except TypeError:
+        extents = (0,)
+    if not all(0 < extent <= MOST_TILE_EXTENT for extent in extents):
+        raise ArgumentError(f"partition: tile extents must be positive integers up to 2**62, not {given!r}")
+    if len(extents) != len(shape):
+        raise ArgumentError(
+            f"partition: the tile shape {extents} has rank {len(extents)}, but the array's shape {shape} has "
+            f"rank {len(shape)}. Give one tile extent for each axis"
+        )
+    return extents
+
+
+def grid_axes(grid: Shape, first_grid: Shape) -> tuple[int | None, ...] | None:
+    """The axis of the first output's grid that each axis of another's follows; None if the two disagree."""
+    if grid == first_grid:
+        return tuple(range(len(grid)))
+    if [count for count in grid if count != 1] != [count for count in first_grid if count != 1]:
+        return None
+    divided = (axis for axis, count in enumerate(first_grid) if count != 1)
+    return tuple(None if count == 1 else next(divided) for count in grid)

@@ -1,0 +1,119 @@
+"""The one place where a device picks its target, and how its code is generated, cached and loaded."""
+
+from __future__ import annotations
+
+import json
+import weakref
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+from permutile.lower.launch import Schedule
+from permutile.runtime import disk, llvm
+from permutile.runtime.caches import Bounded, forget_launches
+from permutile.runtime.counters import counters
+from permutile.runtime.cpu.launcher import CpuExecutable
+from permutile.runtime.cuda.driver import gpu
+from permutile.runtime.cuda.launcher import CudaExecutable
+from permutile.runtime.executable import Executable
+from permutile.runtime.host import host_target
+from permutile.targets import Target
+
+if TYPE_CHECKING:
+    from permutile.lower.specialise import Variant
+
+KERNELS_KEPT = 512  # per device, beyond those that launches hold; each takes some 100 KiB
+
+
+def generate(variant: Variant) -> tuple[str, Schedule]:
+    """The code generator is large, and a process whose kernels are all on disk never imports it."""
+    from permutile.codegen import generate
+
+    return generate.generate(variant)
+
+
+class Backend(ABC):
+    def __init__(self, device: str) -> None:
+        self.device = device
+        self._recent: Bounded[Variant, Executable] = Bounded(KERNELS_KEPT)
+        self._alive: weakref.WeakValueDictionary[str, Executable] = weakref.WeakValueDictionary()
+
+    @property
+    @abstractmethod
+    def target(self) -> Target: ...
+
+    @abstractmethod
+    def load(self, code: bytes, schedule: Schedule) -> Executable: ...
+
+    def generate(self, variant: Variant) -> tuple[str, Schedule]:
+        return generate(variant)
+
+    def executable(self, variant: Variant) -> Executable:
+        """From memory, from disk, or compiled: once, however many threads ask."""
+        executable = self._recent.get(variant)
+        if executable is None:
+            identity = f"{type(self).__qualname__} {variant.target.features} {variant.identity()}"
+            with llvm.lock:
+                key = disk.key_of(identity)
+                executable = self._alive.get(key) or self._read(key) or self._compile(variant, key)
+                self._alive[key] = executable
+            self._recent.put(variant, executable)
+        return executable
+
+    def _read(self, key: str) -> Executable | None:
+        entry = disk.read(key)
+        if entry is None:
+            return None
+        header, _, code = entry.partition(b"\n")
+        executable = self.load(code, Schedule(*json.loads(header)))
+        counters.loaded += 1
+        return executable
+
+    def _compile(self, variant: Variant, key: str) -> Executable:
+        text, schedule = self.generate(variant)
+        code = llvm.machine_code(text, variant.target)
+        executable = self.load(code, schedule)
+        counters.compiled += 1
+        disk.write(key, json.dumps(schedule).encode() + b"\n" + code)
+        return executable
+
+
+class CpuBackend(Backend):
+    def __init__(self) -> None:
+        super().__init__("cpu")
+
+    @property
+    def target(self) -> Target:
+        return host_target()
+
+    def load(self, code: bytes, schedule: Schedule) -> Executable:
+        return CpuExecutable(code, schedule)
+
+
+class CudaBackend(Backend):
+    @property
+    def target(self) -> Target:
+        return gpu(self.device).target
+
+    def load(self, code: bytes, schedule: Schedule) -> Executable:
+        return CudaExecutable(gpu(self.device), code, schedule)
+
+
+_backends: dict[str, Backend] = {"cpu": CpuBackend()}
+
+
+def backend_for(device: str) -> Backend:
+    return _backends.get(device) or _backends.setdefault(device, CudaBackend(device))
+
+
+@contextmanager
+def replace_backend(device: str, backend: Backend) -> Iterator[None]:
+    """Runs a device's kernels another way, such as the CUDA schedule emulated on the host."""
+    previous, _backends[device] = backend_for(device), backend
+    forget_launches()
+    try:
+        yield
+    finally:
+        _backends[device] = previous
+        forget_launches()

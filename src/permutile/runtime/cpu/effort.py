@@ -1,0 +1,53 @@
+"""Estimates how long a launch takes, to decide how many threads it is worth."""
+
+import math
+from collections.abc import Sequence
+
+from permutile.ir import nodes
+from permutile.view import View
+
+# Effort is counted in bytes loaded or stored. Against those, one byte of a result costs about:
+GATHER_EFFORT = 4.0  # a load per lane
+ARITHMETIC_EFFORT = 0.25  # one vector instruction
+FUNCTION_EFFORT = 4.0  # a polynomial, or a division
+_SLOW_FUNCTIONS = {
+    "sqrt",
+    "rsqrt",
+    "exp",
+    "log",
+    "tanh",
+    "erf",
+    "sin",
+    "cos",
+    "power",
+    "floor_divide",
+    "remainder",
+}
+
+
+def _effort(node: nodes.Node) -> float:
+    match node:
+        case nodes.Store():
+            value, weight = node.value, 1.0
+        case nodes.Load():
+            value, weight = node, 1.0
+        case nodes.Gather():
+            value, weight = node, GATHER_EFFORT
+        case nodes.Apply():
+            value, weight = node, FUNCTION_EFFORT if node.function in _SLOW_FUNCTIONS else ARITHMETIC_EFFORT
+        case nodes.Cast() | nodes.Reduce():
+            value, weight = node.source, ARITHMETIC_EFFORT
+        case _:
+            return 0.0
+    return weight * math.prod(value.shape) * value.dtype.itemsize
+
+
+def estimate(program: nodes.Program, views: Sequence[View]) -> float | None:
+    """The effort of a whole launch, or None where that depends on how long its loops run."""
+    effort = 0.0
+    for node in nodes.walk(program.body):
+        if isinstance(node, nodes.For | nodes.While):
+            return None
+        effort += _effort(node)
+    output = program.outputs[0]
+    return effort * math.prod(views[output.number].shape) / math.prod(output.tile_shape or ())

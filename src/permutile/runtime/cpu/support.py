@@ -1,0 +1,129 @@
+"""The native support code as Python sees it: its structures, its functions and its worker threads."""
+
+import ctypes
+import functools
+import os
+from ctypes import CFUNCTYPE, PYFUNCTYPE, c_char_p, c_int32, c_int64, c_size_t, c_void_p, py_object
+from typing import Any
+
+from permutile.runtime import disk, llvm
+from permutile.runtime.host import host_target
+
+SCRATCH_BYTES = 2 << 20  # the most that a thread may use. Pages that no kernel touches cost nothing
+LINE_BYTES = 64
+MOST_WORKERS = 255  # memory bandwidth runs out long before
+NUMPY_DATA_OFFSET = object.__basicsize__  # NumPy's ABI: an array's data pointer follows the object header
+
+
+class Team(ctypes.Structure):
+    """The workers, and the one launch that they are sharing."""
+
+    _fields_ = (
+        *((name, c_int64) for name in ("taken", "gate", "next", "stop", "least", "threads", "failed")),
+        *((name, c_void_p) for name in ("entry", "words", "bell")),
+        ("workers", c_void_p * MOST_WORKERS),
+    )
+
+
+class Worker(ctypes.Structure):
+    _fields_ = (("state", c_int64), ("team", c_void_p), ("bell", c_void_p), ("scratch", c_void_p))
+
+
+class Pair(ctypes.Structure):
+    """A launch on two arrays, complete but for their pointers."""
+
+    _fields_ = (("entry", c_void_p), ("items", c_int64), ("count", c_int64), ("last_words", c_char_p))
+
+
+def _python_function(name: str, result: Any, *parameters: Any) -> Any:
+    return PYFUNCTYPE(result, *parameters)((name, ctypes.pythonapi))
+
+
+# CPython's own threads and locks: they are portable, and work without the GIL.
+_start_thread = _python_function("PyThread_start_new_thread", ctypes.c_long, c_void_p, c_void_p)
+_new_lock = _python_function("PyThread_allocate_lock", c_void_p)
+_acquire = _python_function("PyThread_acquire_lock", ctypes.c_int, c_void_p, ctypes.c_int)
+_release = _python_function("PyThread_release_lock", None, c_void_p)
+_calloc = _python_function("PyMem_RawCalloc", c_void_p, c_size_t, c_size_t)
+_keep_forever = _python_function("Py_IncRef", None, py_object)
+
+
+def _permanent(nbytes: int) -> int:
+    """Zeroed cache lines that are never freed: a worker may still be awake while the interpreter exits."""
+    address: int | None = _calloc(nbytes + 2 * LINE_BYTES, 1)
+    if address is None:
+        raise MemoryError("permutile: no memory for a worker thread")
+    return address + -address % LINE_BYTES
+
+
+def _new_bell() -> int:
+    """A lock that starts held, so that one thread can sleep on it until another releases it."""
+    bell: int = _new_lock()
+    _acquire(bell, 1)
+    return bell
+
+
+@functools.cache
+def _library() -> llvm.Library:
+    target = host_target()
+    key = disk.key_of(f"support {target.triple} {target.name} {target.features} {NUMPY_DATA_OFFSET}")
+    code = disk.read(key)
+    if code is None:
+        from permutile.runtime.cpu.support_code import generate
+
+        code = llvm.machine_code(generate(target), target)
+        disk.write(key, code)
+    locks = {"PyThread_acquire_lock": _acquire, "PyThread_release_lock": _release}
+    imports = {name: ctypes.cast(function, c_void_p).value or 0 for name, function in locks.items()}
+    library = llvm.Library(code, ["serve", "share", "between"], imports)
+    _keep_forever(library)
+    return library
+
+
+class Support:
+    def __init__(self) -> None:
+        library = _library()
+        self.team = _permanent(ctypes.sizeof(Team))
+        Team.from_address(self.team).bell = _new_bell()
+        self.share = CFUNCTYPE(c_int32, c_void_p, c_void_p, c_char_p, c_void_p, *[c_int64] * 4)(
+            library["share"]
+        )
+        self.between = CFUNCTYPE(None, c_void_p, c_void_p, py_object, py_object)(library["between"])
+        self._serve = library["serve"]
+        self._workers, self._most_workers = 0, MOST_WORKERS
+
+    def muster(self, threads: int) -> int:
+        """Starts workers as needed. Returns how many of that many threads there are, counting the caller."""
+        if self._workers < min(threads - 1, self._most_workers):
+            with llvm.lock:
+                while self._workers < min(threads - 1, self._most_workers):
+                    self._start_worker()
+        return min(threads, self._workers + 1)
+
+    def _start_worker(self) -> None:
+        address = _permanent(ctypes.sizeof(Worker))
+        worker = Worker.from_address(address)
+        worker.team, worker.bell, worker.scratch = self.team, _new_bell(), _permanent(SCRATCH_BYTES)
+        Team.from_address(self.team).workers[self._workers] = address
+        if _start_thread(self._serve, address) == -1:
+            self._most_workers = self._workers  # the system allows no more
+        else:
+            self._workers += 1
+
+
+_shared = functools.cache(Support)
+
+
+@functools.cache
+def support() -> Support:
+    with llvm.lock:  # so that racing threads get one team
+        return _shared()
+
+
+def _forget_workers() -> None:
+    """A forked child has none of its parent's threads."""
+    _shared.cache_clear()
+    support.cache_clear()
+
+
+os.register_at_fork(after_in_child=_forget_workers)

@@ -1,0 +1,163 @@
+"""Calls into the CUDA driver, and the devices that it finds. The bindings are imported on first use."""
+
+import functools
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from permutile.errors import ArgumentError, DeviceError
+from permutile.runtime.host import OLDEST_CAPABILITY
+from permutile.targets import Target, cuda_target
+
+# The processors that PTX is written for. A later one runs the last one's, which its driver translates.
+_CAPABILITIES = (50, 52, 53, 60, 61, 62, 70, 72, 75, 80, 86, 87, 89, 90)
+OLDEST_DRIVER = 12000
+
+_ADVICE = (
+    "Install an NVIDIA driver for CUDA 12 or later, and `pip install cuda-bindings` of its major version"
+)
+
+
+@functools.cache
+def api() -> Any:
+    """The module of driver functions, once the driver is initialised."""
+    try:
+        from cuda.bindings import driver
+    except ImportError:
+        raise DeviceError(
+            f"running on a GPU needs cuda-bindings (permutile's `cuda` extra). {_ADVICE}"
+        ) from None
+    try:
+        (status,) = driver.cuInit(0)
+    except Exception:  # with no driver library, the bindings raise; the class differs between their versions
+        raise DeviceError(f"no NVIDIA driver was found, so there is no CUDA device. {_ADVICE}") from None
+    if status:
+        raise DeviceError(
+            f"the driver finds no usable CUDA device ({status.name}). Is there a GPU? {_ADVICE}"
+        )
+    if driver.cuDriverGetVersion()[1] < OLDEST_DRIVER:
+        raise DeviceError(f"the NVIDIA driver is too old. {_ADVICE}")
+    return driver
+
+
+def failure(name: str, status: Any) -> DeviceError:
+    if status == api().CUresult.CUDA_ERROR_NOT_INITIALIZED:
+        return DeviceError("CUDA cannot be used in a process forked after its parent used it: use 'spawn'")
+    _, text = api().cuGetErrorString(status)
+    return DeviceError(f"{name} failed with {status.name}: {(text or b'no description').decode()}")
+
+
+def call(name: str, *arguments: Any) -> Any:
+    """A driver function's result, if it has one."""
+    status, *results = getattr(api(), name)(*arguments)
+    if status:
+        raise failure(name, status)
+    return results[0] if results else None
+
+
+class Gpu:
+    """One device and its primary context, which torch, CuPy and JAX also use."""
+
+    def __init__(self, ordinal: int) -> None:
+        self.ordinal, self.name = ordinal, f"cuda:{ordinal}"
+        self._handle = call("cuDeviceGet", ordinal)
+        self.model: str = call("cuDeviceGetName", 256, self._handle).partition(b"\0")[0].decode()
+        self.total_bytes = int(call("cuDeviceTotalMem", self._handle))
+        major, minor = (self.attribute(f"COMPUTE_CAPABILITY_{part}") for part in ("MAJOR", "MINOR"))
+        self.capability = 10 * major + minor
+        self.process = os.getpid()
+        self._garbage: list[tuple[str, Any]] = []
+        self.clutter = 0.0  # the garbage, as a share of what is worth a wait
+
+    def attribute(self, name: str) -> int:
+        attribute = getattr(api().CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+        return int(call("cuDeviceGetAttribute", attribute, self._handle))
+
+    @functools.cached_property
+    def target(self) -> Target:
+        if self.capability < OLDEST_CAPABILITY:
+            raise DeviceError(
+                f"{self.model} is sm_{self.capability}; permutile needs sm_{OLDEST_CAPABILITY} or later"
+            )
+        return cuda_target(max(known for known in _CAPABILITIES if known <= self.capability))
+
+    @functools.cached_property
+    def context(self) -> Any:
+        context = call("cuDevicePrimaryCtxRetain", self._handle)
+        gpus_in_use[self.ordinal] = self
+        return context
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        """Makes the context current, and lets this thread load and allocate even during a capture."""
+        call("cuCtxPushCurrent", self.context)
+        exchange_mode = api().cuThreadExchangeStreamCaptureMode
+        _, mode = exchange_mode(api().CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
+        try:
+            yield
+        finally:
+            exchange_mode(mode)
+            api().cuCtxPopCurrent()
+
+    def call(self, name: str, *arguments: Any) -> Any:
+        with self.active():
+            return call(name, *arguments)
+
+    def release_when_idle(self, function: str, handle: Any, clutter: float) -> None:
+        """For what queued work may still use. This makes no driver call, so it is safe in any finaliser."""
+        self._garbage.append((function, handle))
+        self.clutter += clutter
+
+    def wait(self) -> None:
+        """Waits for all work on the device. That would end a graph capture, so callers rule one out."""
+        garbage, self._garbage, self.clutter = self._garbage, [], 0.0
+        with self.active():
+            call("cuCtxSynchronize")
+            for function, handle in garbage:
+                call(function, handle)
+
+
+_gpus: dict[str, Gpu] = {}
+gpus_in_use: dict[int, Gpu] = {}
+os.register_at_fork(after_in_child=gpus_in_use.clear)
+
+
+def gpu(device: str) -> Gpu:
+    known = _gpus.get(device)
+    if known is None:
+        ordinal, count = int(device.removeprefix("cuda:")), device_count()
+        if not 0 <= ordinal < count:
+            raise DeviceError(f"there is no device {device}: the driver finds {count}, numbered from cuda:0")
+        known = _gpus.setdefault(device, Gpu(ordinal))
+    return known
+
+
+def check_device(device: str) -> None:
+    gpu(device)
+
+
+def device_count() -> int:
+    return int(call("cuDeviceGetCount"))
+
+
+def driver_version() -> str:
+    """The latest CUDA that the driver supports."""
+    version = int(call("cuDriverGetVersion"))
+    return f"{version // 1000}.{version % 1000 // 10}"
+
+
+def current_device() -> str:
+    """The device that this thread has selected through any framework, or else the first."""
+    status, device = api().cuCtxGetDevice()
+    return "cuda:0" if status else f"cuda:{int(device)}"
+
+
+def device_of_pointer(pointer: int) -> str:
+    attribute = api().CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
+    status, ordinal = api().cuPointerGetAttribute(attribute, pointer)
+    if status == api().CUresult.CUDA_ERROR_INVALID_VALUE:
+        raise ArgumentError(f"the array's address {pointer:#x} is not memory that a CUDA device can reach")
+    if status:
+        raise failure("cuPointerGetAttribute", status)
+    return f"cuda:{int(ordinal)}"

@@ -1,0 +1,144 @@
+"""Loads PTX and launches it."""
+
+import ctypes
+from typing import Any
+
+from permutile.errors import CompileError, UnsupportedError
+from permutile.lower.launch import ENTRY, Schedule
+from permutile.runtime import log
+from permutile.runtime.cuda import faults
+from permutile.runtime.cuda.driver import Gpu, api, call, failure
+from permutile.runtime.cuda.events import is_capturing, tidy
+from permutile.runtime.cuda.memory import allocate
+from permutile.runtime.cuda.transfers import transfer
+from permutile.runtime.executable import Executable, Runner, Work
+
+# The driver's limits.
+PARAMETER_BYTES = 4096
+MOST_BLOCKS = (1 << 31) - 1
+DEFAULT_SHARED_BYTES = 48 << 10  # a kernel has to ask for more
+# Unloading waits for the device, so dead modules are left until there are this many.
+DEAD_MODULES_KEPT = 512
+
+
+class _Parameters:
+    """What cuLaunchKernel reads: an array of one pointer, to the words."""
+
+    def __init__(self) -> None:
+        self._words = ctypes.create_string_buffer(PARAMETER_BYTES)
+        self._pointers = (ctypes.c_void_p * 1)(ctypes.addressof(self._words))
+        self.words = memoryview(self._words).cast("B")
+        self.address = ctypes.addressof(self._pointers)
+
+
+_spare_parameters: list[_Parameters] = []  # the driver call releases the GIL, so each launch borrows its own
+
+
+class CudaExecutable(Executable):
+    _module: Any = None
+    _in_graph = False  # then it is never unloaded
+
+    def __init__(self, device: Gpu, code: bytes, schedule: Schedule) -> None:
+        super().__init__(schedule)
+        self._gpu = device
+        shared_limit = device.attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
+        if schedule.scratch_bytes > max(shared_limit, DEFAULT_SHARED_BYTES):
+            raise CompileError(
+                f"this kernel keeps {schedule.scratch_bytes} bytes in shared memory, and the limit of "
+                f"{device.model} is {shared_limit}. Use a smaller tile"
+            )
+        with device.active():
+            self._module = call("cuModuleLoadData", code + b"\0")
+            self._function = call("cuModuleGetFunction", self._module, ENTRY.encode())
+            if schedule.scratch_bytes > DEFAULT_SHARED_BYTES:
+                attribute = api().CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+                call("cuFuncSetAttribute", self._function, attribute, schedule.scratch_bytes)
+
+    def __del__(self) -> None:
+        if self._module is not None and not self._in_graph:
+            self._gpu.release_when_idle("cuModuleUnload", self._module, 1 / DEAD_MODULES_KEPT)
+
+    def bind(self, work: Work) -> Runner:
+        self._check_limits(work)
+        if not work.can_fault and not work.prints:
+            return self._runner(self.items(work), work.last_words())
+        address, tag = faults.faults_of(self._gpu).device_address(), faults.new_tag()
+        explainer = work.proof.bounds_error
+        silent = None if work.prints else self._runner(self.items(work), work.last_words(address, tag))
+
+        def run(words: bytes, stream: int) -> None:
+            faults.expect(tag, explainer)
+            if silent is None:
+                self._run_printing(work, words, stream, address, tag)
+            else:
+                silent(words, stream)
+
+        return run
+
+    def _check_limits(self, work: Work) -> None:
+        name, blocks = work.proof.program.name, self.items(work)
+        scalar_bytes = sum(dtype.itemsize + -dtype.itemsize % 8 for dtype in work.proof.program.scalars)
+        nbytes = 8 * len(work.views) + scalar_bytes + len(work.last_words())
+        if nbytes > PARAMETER_BYTES:
+            raise UnsupportedError(
+                f"{name}: its layouts and scalars take {nbytes} bytes, and the limit of a CUDA "
+                f"launch is {PARAMETER_BYTES}. Use fewer arguments or fewer axes"
+            )
+        if blocks > MOST_BLOCKS:
+            raise UnsupportedError(
+                f"{name}: this launch has {blocks} blocks, and CUDA's limit is {MOST_BLOCKS}. Use a larger tile"
+            )
+
+    def _runner(self, blocks: int, last_words: bytes) -> Runner:
+        """The warm path, so everything that can be looked up now is."""
+        driver, device, pending = api(), self._gpu, faults.faults_of(self._gpu)
+        launch, get_context, query_capture = (
+            driver.cuLaunchKernel,
+            driver.cuCtxGetCurrent,
+            driver.cuStreamIsCapturing,
+        )
+        function, context, spare = self._function, int(device.context), _spare_parameters
+        threads, shared_bytes = self.schedule.threads, self.schedule.scratch_bytes
+
+        def run(words: bytes, stream: int) -> None:
+            if pending.record[0] or device.clutter >= 1:
+                tidy(device, stream)
+                pending.raise_pending(stream)
+            try:
+                parameters = spare.pop()
+            except IndexError:
+                parameters = _Parameters()
+            words += last_words
+            parameters.words[: len(words)] = words
+            status, current = get_context()
+            foreign = status or int(current) != context
+            if foreign:
+                call("cuCtxPushCurrent", device.context)
+            try:
+                if stream and not self._in_graph and query_capture(stream)[1]:
+                    self._in_graph = True
+                (status,) = launch(
+                    function, blocks, 1, 1, threads, 1, 1, shared_bytes, stream, parameters.address, 0
+                )
+            finally:
+                if foreign:
+                    driver.cuCtxPopCurrent()
+            spare.append(parameters)
+            if status:
+                raise failure("cuLaunchKernel", status)
+
+        return run
+
+    def _run_printing(self, work: Work, words: bytes, stream: int, fault_address: int, tag: int) -> None:
+        device = self._gpu.name
+        if is_capturing(device, stream):
+            raise UnsupportedError(
+                f"{work.proof.program.name}: a kernel with tl.print blocks, so a CUDA graph cannot capture it"
+            )
+        records = log.empty()
+        memory = allocate(records.nbytes, device, stream)
+        self._gpu.call("cuMemsetD8Async", memory.pointer, log.UNWRITTEN, records.nbytes, stream)
+        transfer("cuMemcpyHtoDAsync", memory.pointer, records.ctypes.data, log.HEADER.size, device, stream)
+        self._runner(self.items(work), work.last_words(fault_address, tag, memory.pointer))(words, stream)
+        transfer("cuMemcpyDtoHAsync", records.ctypes.data, memory.pointer, records.nbytes, device, stream)
+        log.show(work.proof, records)

@@ -1,0 +1,36 @@
+"""Copies of plain bytes to, from and between devices."""
+
+from permutile.errors import UnsupportedError
+from permutile.runtime.cuda.driver import call, gpu
+from permutile.runtime.cuda.events import is_capturing
+from permutile.runtime.cuda.faults import faults_of
+
+
+def transfer(function: str, to: int, source: int, nbytes: int, device: str, stream: int) -> None:
+    """Returns when the stream has done it, as the host memory is only lent for the call."""
+    if is_capturing(device, stream):
+        raise UnsupportedError("a copy to or from the host blocks, so a CUDA graph cannot capture it")
+    with gpu(device).active():
+        if nbytes:
+            call(function, to, source, nbytes, stream)
+        call("cuStreamSynchronize", stream)
+
+
+def copy_to_device(pointer: int, host_pointer: int, nbytes: int, device: str, stream: int) -> None:
+    faults_of(gpu(device)).raise_pending(stream)
+    transfer("cuMemcpyHtoDAsync", pointer, host_pointer, nbytes, device, stream)
+
+
+def copy_to_host(host_pointer: int, pointer: int, nbytes: int, device: str, stream: int) -> None:
+    """Raises a pending error, since the bytes may be what a failed kernel left."""
+    transfer("cuMemcpyDtoHAsync", host_pointer, pointer, nbytes, device, stream)
+    faults_of(gpu(device)).raise_pending(stream)
+
+
+def copy_between(to: int, to_device: str, source: int, source_device: str, nbytes: int, stream: int) -> None:
+    """Queued on a stream of `to_device`, after a wait for the source's device if that is another."""
+    if source_device != to_device:
+        gpu(source_device).wait()
+    contexts = gpu(to_device).context, gpu(source_device).context
+    if nbytes:
+        gpu(to_device).call("cuMemcpyPeerAsync", to, contexts[0], source, contexts[1], nbytes, stream)

@@ -1,0 +1,62 @@
+"""How many threads a CPU launch may use."""
+
+import functools
+import math
+import operator
+import os
+from contextlib import suppress
+from pathlib import Path
+
+from permutile.errors import ArgumentError
+
+_chosen: int | None = None
+
+
+def set_num_threads(n: int) -> None:
+    """Lets each CPU launch use up to `n` threads, the caller's included. Results never depend on it."""
+    global _chosen
+    if isinstance(n, bool) or not hasattr(n, "__index__") or operator.index(n) < 1:
+        raise ArgumentError(f"the number of threads must be a positive integer, not {n!r}")
+    _chosen = operator.index(n)
+
+
+def get_num_threads() -> int:
+    """What `set_num_threads` set, else PERMUTILE_NUM_THREADS, else the CPUs that this process may use."""
+    return _chosen or _default()
+
+
+@functools.cache
+def _default() -> int:
+    if text := os.environ.get("PERMUTILE_NUM_THREADS", "").strip():
+        if not text.isdecimal() or int(text) < 1:
+            raise ArgumentError(f"PERMUTILE_NUM_THREADS must be a positive integer, not {text!r}")
+        return int(text)
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return math.ceil(min(allowed, cpu_quota(Path("/proc/self/cgroup"), Path("/sys/fs/cgroup"))))
+
+
+os.register_at_fork(after_in_child=_default.cache_clear)  # a worker process may get its own affinity
+
+
+def cpu_quota(membership: Path, mount: Path) -> float:
+    """The CPUs' worth of time that the process's control groups, and those above them, allow it."""
+    quota = math.inf
+    with suppress(OSError, ValueError):
+        for line in membership.read_text().splitlines():
+            _, controllers, name = line.split(":", 2)
+            group = Path(name.lstrip("/"))
+            for level in (group, *group.parents):
+                if not controllers:
+                    quota = min(quota, _ratio(mount / level, "cpu.max"))
+                elif "cpu" in controllers.split(","):
+                    quota = min(quota, _ratio(mount / "cpu" / level, "cpu.cfs_quota_us", "cpu.cfs_period_us"))
+    return quota
+
+
+def _ratio(folder: Path, *names: str) -> float:
+    """The files hold a quota and a period. No limit is spelt "max" in version 2, and -1 in version 1."""
+    with suppress(OSError, ValueError):
+        quota, period = map(int, " ".join((folder / name).read_text() for name in names).split())
+        if quota > 0 and period > 0:
+            return quota / period
+    return math.inf
