@@ -50,7 +50,8 @@ def problems(bits):
             5 if single else 16,
         ),
     }
-    return table if single else {**table, "ATAN": Problem(lambda z: (atan(z) - 1) / z, abs, 0, 0.1717, 10)}
+    atan_rest = Problem(lambda z: (atan(z) - 1 + z / 3) / z**2, lambda z: z * z, 0, 0.1717, 11)
+    return table if single else {**table, "ATAN": atan_rest}
 
 
 def fit(problem, bits):

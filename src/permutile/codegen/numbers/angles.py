@@ -5,7 +5,7 @@ import math
 from permutile.codegen.numbers import coefficients
 from permutile.codegen.numbers.constants import ONE, PI, POINT, pieces
 from permutile.codegen.numbers.control import outlined, patched
-from permutile.codegen.numbers.exact import two_product, two_sum
+from permutile.codegen.numbers.extended import Extended, odd_series
 from permutile.codegen.numbers.floats import (
     DOUBLE,
     absolute,
@@ -14,6 +14,7 @@ from permutile.codegen.numbers.floats import (
     flip_sign,
     has_fma,
     isfinite,
+    isinf,
     isnan,
     multiply_add,
     nearest_multiple,
@@ -110,25 +111,22 @@ def _high_product(x: Val, y: Val) -> Val:
 
 def _quarter_turns_to_radians(high: Val, low: Val) -> Val:
     """From a signed fraction of 128 bits."""
-    head, tail = two_sum((high >> 32).to(F64) * 2.0**-32, (high & _WORD >> 32).to(F64) * 2.0**-64)
-    tail = tail + low.to(F64) * 2.0**-128
-    quarter, quarter_tail = pieces(PI // 2, 53, 53)
-    product, error = two_product(head, head.b.constant(head.type, quarter))
-    return product + (error + tail * quarter + head * quarter_tail)
+    turns = Extended.sum((high >> 32).to(F64) * 2.0**-32, (high & _WORD >> 32).to(F64) * 2.0**-64)
+    turns += low.to(F64) * 2.0**-128
+    return (turns * Extended.constant(PI // 2, turns.head)).rounded()
 
 
-def angle(x: Val, y: Val) -> Val:
-    """C's `atan2(y, x)`, in float64."""
+def angle(x: Val, y: Val) -> Extended:
+    """C's `atan2(y, x)`, good to about 60 bits, for float64 operands that are safe to multiply."""
     b, steep = x.b, absolute(y) > absolute(x)
     small, large = (b.select(steep, absolute(p), absolute(q)) for p, q in ((x, y), (y, x)))
-    slope = b.select(large.eq(0), 0, b.select(small.eq(large), 1, small / large))
-    # The angle is `eighths * pi / 4 + atan(t)`; reflections change the count and the sign of `t`.
-    upper = slope > math.tan(math.pi / 8)
-    t, eighths = b.select(upper, (slope - 1) / (slope + 1), slope), upper.to(F64)
+    small = b.select(isinf(large), isinf(small).to(F64), small)
+    large = b.select(isinf(large) | large.eq(0), 1, large)
+    # The angle is `eighths * pi / 4 + atan(t)`; a reflection changes the count and the sign of `t`.
+    upper = small > large * math.tan(math.pi / 8)
+    t = Extended.sum(small, b.select(upper, -large, 0)) / Extended.sum(large, b.select(upper, small, 0))
+    eighths = upper.to(F64)
     for reflected, about in ((steep, 2), (bits_of(x) < 0, 4)):
-        t, eighths = b.select(reflected, -t, t), b.select(reflected, about - eighths, eighths)
-    high, low = pieces(PI // 4, 50, 53)
-    result = eighths * high + (
-        t + multiply_add(t * t * t, polynomial(t * t, coefficients.ATAN[64]), eighths * low)
-    )
-    return b.select(isnan(x) | isnan(y), math.nan, copysign(result, y))
+        t, eighths = t.scaled(1 - 2 * reflected.to(F64)), b.select(reflected, about - eighths, eighths)
+    size = Extended.constant(PI // 4, x) * eighths + odd_series(t, -ONE // 3, coefficients.ATAN[64])
+    return size.scaled(b.select(isnan(x) | isnan(y), math.nan, copysign(1, y)))

@@ -2,6 +2,7 @@
 
 from permutile import dtypes
 from permutile.codegen.numbers import narrow
+from permutile.codegen.numbers.control import in_whole_vectors
 from permutile.codegen.numbers.floats import DOUBLE, bits_of, builtin, format_of, from_bits, isnan
 from permutile.codegen.numbers.pairs import Complex, pack, part_dtype, unpack
 from permutile.codegen.values import F32, F64, I32, U8, Type, Val, storage
@@ -14,6 +15,12 @@ _BITS_BEFORE_NARROWING = 13
 
 def cast(value: Val, source: DType, target: DType) -> Val:
     """Converts between numeric dtypes of either byte order, though not from complex to a real number."""
+    if source == target and dtypes.kind(source) != "bool":
+        return value
+    return in_whole_vectors(lambda padded: _convert(padded, source, target), value)
+
+
+def _convert(value: Val, source: DType, target: DType) -> Val:
     if not source.isnative:
         return cast(_swap_bytes(value, dtypes.native(source)), dtypes.native(source), target)
     if not target.isnative:
@@ -21,8 +28,6 @@ def cast(value: Val, source: DType, target: DType) -> Val:
     old, new = dtypes.kind(source), dtypes.kind(target)
     if old == "bool":
         return cast(value.ne(0).to(U8), dtypes.unsigned(1), dtypes.unsigned(1) if new == "bool" else target)
-    if source == target:
-        return value
     if old == "complex":
         return _from_complex(unpack(value), target)
     if new == "complex":
@@ -54,7 +59,7 @@ def _from_complex(z: Complex, target: DType) -> Val:
 
 
 def _round_to_odd(bits: Val, count: int) -> Val:
-    """Clears `count` low bits, and sets the next if any was set: a later rounding still sees which way to go."""
+    """Clears `count` low bits and sets the next if any was set, which is all a later rounding needs."""
     low = (1 << count) - 1
     return (bits | ((bits & low) + low)) & ~low
 

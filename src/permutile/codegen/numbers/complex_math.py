@@ -4,9 +4,10 @@ import math
 
 from permutile.codegen.numbers import angles, complexes, exponentials, floats
 from permutile.codegen.numbers.complexes import RESCALING_EXPONENT, by_range, is_infinite, rescaled
-from permutile.codegen.numbers.exact import two_product, two_sum
-from permutile.codegen.numbers.exponentials import LOG_2_PIECES, times_exp
-from permutile.codegen.numbers.floats import absolute, at_most, bits_of, copysign, flip_sign, isfinite, isinf
+from permutile.codegen.numbers.constants import LOG_2
+from permutile.codegen.numbers.exponentials import times_exp
+from permutile.codegen.numbers.extended import Extended
+from permutile.codegen.numbers.floats import absolute, at_most, copysign, isfinite, isinf
 from permutile.codegen.numbers.logarithms import extended_log
 from permutile.codegen.numbers.pairs import Complex, choose
 from permutile.codegen.values import I32, Val
@@ -30,21 +31,20 @@ def rsqrt(z: Complex) -> Complex:
     return complexes.divide(z.constant(1), sqrt(z))
 
 
-def _log_modulus(z: Complex) -> tuple[Val, Val]:
-    """As a sum of two floats. Squaring exactly keeps it accurate near the unit circle."""
-    b, w = z.real.b, rescaled(z)
-    (real, real_tail), (imag, imag_tail) = two_product(w.real, w.real), two_product(w.imag, w.imag)
-    square, square_tail = two_sum(real, imag)
-    head, tail = extended_log(square)
-    k, (high, low) = by_range(z, RESCALING_EXPONENT, -RESCALING_EXPONENT, 0), LOG_2_PIECES[64]
-    total, total_tail = two_sum(head * 0.5, k * high)
-    tail = (tail + (square_tail + real_tail + imag_tail) / square) * 0.5 + total_tail + k * low
-    return b.select(is_infinite(z), math.inf, total), b.select(isfinite(head), tail, 0)
+def _extended_log(z: Complex) -> tuple[Extended, Extended]:
+    """The real and imaginary part. Squaring exactly keeps the first accurate near the unit circle."""
+    w = rescaled(z)
+    square = Extended.product(w.real, w.real) + Extended.product(w.imag, w.imag)
+    correction = square.tail / square.head
+    twice = extended_log(square.head) + correction.b.select(isfinite(correction), correction, 0)
+    doublings = by_range(z, RESCALING_EXPONENT, -RESCALING_EXPONENT, 0)
+    real = twice.scaled(0.5) + Extended.constant(LOG_2, doublings) * doublings
+    real = Extended(z.real.b.select(is_infinite(z), math.inf, real.head), real.tail)
+    return real, angles.angle(w.real, w.imag)
 
 
 def log(z: Complex) -> Complex:
-    head, tail = _log_modulus(z)
-    return Complex(head + tail, angles.angle(z.real, z.imag))
+    return Complex(*(part.rounded() for part in _extended_log(z)))
 
 
 def exp(z: Complex) -> Complex:
@@ -54,12 +54,10 @@ def exp(z: Complex) -> Complex:
     return choose(no_angle & z.real.eq(-math.inf), z.constant(0), result)
 
 
-def _hyperbolic(x: Val) -> tuple[Val, Val, Val]:
-    """`sinh(x)` and `cosh(x)`, both short of a factor `exp(excess)` that might overflow, and that excess."""
+def _within_reach(x: Val) -> tuple[Val, Val]:
+    """Splits `abs(x)` into what hyperbolic functions need, and an excess that only scales them."""
     size = at_most(absolute(x), _ONE_SIDED)
-    grown = exponentials.expm1(size)
-    sinh = (grown + grown / (grown + 1)) * 0.5
-    return flip_sign(sinh, bits_of(x)), sinh + 1 / (grown + 1), absolute(x) - size
+    return size, absolute(x) - size
 
 
 def _product(x: Val, y: Val) -> Val:
@@ -69,7 +67,10 @@ def _product(x: Val, y: Val) -> Val:
 
 def _mix(for_cosh: Val, for_sinh: Val, x: Val) -> Complex:
     """`for_cosh * cosh(x) + 1j * for_sinh * sinh(x)`."""
-    sinh, cosh, excess = _hyperbolic(x)
+    size, excess = _within_reach(x)
+    grown = exponentials.expm1(size)
+    sinh = (grown + grown / (grown + 1)) * 0.5
+    sinh, cosh = copysign(sinh, x), sinh + 1 / (grown + 1)
     return Complex(times_exp(_product(for_cosh, cosh), excess), times_exp(_product(for_sinh, sinh), excess))
 
 
@@ -82,24 +83,36 @@ def cos(z: Complex) -> Complex:
 
 
 def tanh(z: Complex) -> Complex:
-    b, (sinh, cosh, excess) = z.real.b, _hyperbolic(z.real)
-    sine, cosine = angles.sin(z.imag), angles.cos(z.imag)
-    divisor = sinh * sinh + cosine * cosine
-    real = b.select(
-        (excess > 0) & (isfinite(z.imag) | isinf(z.real)), copysign(1, sinh), sinh * cosh / divisor
-    )
-    imag = b.select(z.imag.eq(0), z.imag, times_exp(sine * cosine / divisor, -2 * excess))
-    return Complex(real, b.select(isinf(z.real) & ~isfinite(z.imag), 0, imag))
+    """`(sinh x * cosh x + 1j * sin y * cos y) / (sinh(x)**2 + cos(y)**2)`, expanded by `4 * exp(2 * x)`."""
+    b, (size, excess) = z.real.b, _within_reach(z.real)
+    grown, sine, cosine = exponentials.expm1(2 * size), angles.sin(z.imag), angles.cos(z.imag)
+    weighted = Extended.sum(1, grown).scaled(4) * cosine
+    divisor = weighted * cosine + Extended.product(grown, grown)
+    real = (Extended.sum(2, grown) * grown / divisor).rounded()
+    imag = times_exp((weighted * sine / divisor).rounded(), -2 * excess)
+    real = b.select(isinf(z.real), 1, b.select(z.real.eq(0), 0, real))
+    imag = b.select(z.imag.eq(0) | (isinf(z.real) & ~isfinite(z.imag)), copysign(0, z.imag), imag)
+    return Complex(copysign(real, z.real), imag)
 
 
 def power(z: Complex, w: Complex) -> Complex:
     whole = w.imag.eq(0) & floats.round_even(w.real).eq(w.real) & (absolute(w.real) < _MULTIPLIED_OUT)
     product = _multiply_out(z, w.real.b.select(whole, absolute(w.real), 0).to(I32))
     product = choose(w.real < 0, complexes.divide(z.constant(1), product), product)
-    result = choose(whole, product, exp(w * log(z)))
+    result = choose(whole, product, _exp_of_product(z, w))
     of_zero = choose(w.real > 0, z.constant(0), z.constant(math.nan, math.nan))
     result = choose(complexes.equal(z, z.constant(0)), of_zero, result)
     return choose(complexes.equal(w, w.constant(0)), z.constant(1), result)
+
+
+def _exp_of_product(z: Complex, w: Complex) -> Complex:
+    """`exp(w * log(z))`. exp magnifies the product's rounding, so a first-order term takes that back."""
+    size, angle = _extended_log(z)
+    real, imag = size * w.real - angle * w.imag, angle * w.real + size * w.imag
+    head = Complex(real.rounded(), imag.rounded())
+    rough = exp(head)
+    correction = rough * Complex((real - head.real).rounded(), (imag - head.imag).rounded())
+    return choose(isfinite(correction.real) & isfinite(correction.imag), rough + correction, rough)
 
 
 def _multiply_out(z: Complex, count: Val) -> Complex:

@@ -1,4 +1,4 @@
-"""Control flow inside one lane-wise operation."""
+"""How a lane-wise operation is laid out: branches, calls and vector lengths."""
 
 from collections.abc import Callable
 from functools import partial
@@ -7,7 +7,7 @@ from permutile.codegen.values import Val
 
 
 def frozen(x: Val) -> Val:
-    """Gives undefined lanes some fixed value. Dividing by one, or branching on one, is undefined otherwise."""
+    """Gives undefined lanes some fixed value, so that it is safe to divide by them or branch on them."""
     return x if x.known is not None else x.b.pure(x.type, f"freeze {x}")
 
 
@@ -38,11 +38,20 @@ def patched(usual: Val, unusual: Val, compute: Callable[[], Val]) -> Val:
     return result.get()
 
 
+def _pick(x: Val, picks: list[int]) -> Val:
+    return x.b.shuffle(x, None, picks) if x.known is None else x.b.constant(x.type.times(len(picks)), x.known)
+
+
 def in_pieces(lanes: int, operation: Callable[..., Val], *operands: Val) -> Val:
     """Applies an instruction that exists for one number of lanes only."""
     b, total = operands[0].b, operands[0].lanes
     pieces = []
     for first in range(0, total, lanes):
         picks = [lane if lane < total else -1 for lane in range(first, first + lanes)]
-        pieces.append(operation(*(b.shuffle(operand, None, picks) for operand in operands)))
+        pieces.append(operation(*(_pick(operand, picks) for operand in operands)))
     return b.resize(b.join(pieces), total)
+
+
+def in_whole_vectors(operation: Callable[..., Val], *operands: Val) -> Val:
+    """Pads to a power of two. LLVM takes other lengths apart, and for AArch64 aborts on some."""
+    return in_pieces(1 << (operands[0].lanes - 1).bit_length(), operation, *operands)

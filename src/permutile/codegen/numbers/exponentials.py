@@ -5,7 +5,9 @@ import math
 from permutile.codegen.numbers import coefficients
 from permutile.codegen.numbers.constants import LOG_2, ONE, pieces
 from permutile.codegen.numbers.control import in_pieces
+from permutile.codegen.numbers.extended import Extended
 from permutile.codegen.numbers.floats import (
+    SCALE_LIMIT,
     SINGLE,
     absolute,
     at_most,
@@ -13,6 +15,7 @@ from permutile.codegen.numbers.floats import (
     builtin,
     clamp,
     copysign,
+    decompose,
     from_bits,
     multiply_add,
     nearest_multiple,
@@ -24,8 +27,7 @@ from permutile.codegen.values import Type, Val
 
 # The first piece is short enough that its product with any exponent is exact.
 LOG_2_PIECES = {32: pieces(LOG_2, 15, 24), 64: pieces(LOG_2, 41, 53)}
-# Beyond these exp is 0 or infinite, even times a sine, while `scale` still reaches its exponent.
-EXP_LIMIT = {32: 128.0, 64: 1400.0}
+_EXP_LIMIT = {32: 104.0, 64: 746.0}  # beyond plus or minus these, exp is infinite or 0
 _TANH_LIMIT = {32: 10.0, 64: 20.0}  # tanh rounds to 1 from here on
 _ERF_LIMIT = {32: 4.0, 64: 6.0}  # and erf from here
 
@@ -42,7 +44,7 @@ def _near_zero_expm1(r: Val) -> Val:
 
 
 def _limited(x: Val) -> Val:
-    return clamp(x, -EXP_LIMIT[x.type.bits], EXP_LIMIT[x.type.bits])
+    return clamp(x, -_EXP_LIMIT[x.type.bits], _EXP_LIMIT[x.type.bits])
 
 
 def exp(x: Val) -> Val:
@@ -75,17 +77,18 @@ def _ptx_exp(x: Val) -> Val:
     )
 
 
-def exp_of_sum(x: Val, tail: Val) -> Val:
-    """`exp(x + tail)`, where `tail` holds further bits of `x`."""
-    r, _, n = _reduce(_limited(x))
-    r = r + x.b.select(absolute(x) < EXP_LIMIT[x.type.bits], tail, 0)
+def extended_exp(x: Extended) -> Val:
+    r, _, n = _reduce(_limited(x.head))
+    r = r + r.b.select(absolute(x.head) < _EXP_LIMIT[64], x.tail, 0)
     return scale(1 + _near_zero_expm1(r), n)
 
 
 def times_exp(factor: Val, x: Val) -> Val:
-    """`factor * exp(x)`, also where `exp(x)` alone would overflow. A factor of 0 gives 0."""
-    r, _, n = _reduce(_limited(x))
-    return x.b.select(factor.eq(0), factor, scale(multiply_add(factor, _near_zero_expm1(r), factor), n))
+    """`factor * exp(x)` in float64, also where `exp(x)` alone would overflow. A factor of 0 gives 0."""
+    r, _, n = _reduce(clamp(x, -2 * _EXP_LIMIT[64], 2 * _EXP_LIMIT[64]))
+    m, exponent = decompose(absolute(factor))
+    size = scale(multiply_add(m, _near_zero_expm1(r), m), clamp(n + exponent, -SCALE_LIMIT, SCALE_LIMIT))
+    return x.b.select(absolute(factor) > 0, copysign(size, factor), factor)
 
 
 def expm1(x: Val) -> Val:

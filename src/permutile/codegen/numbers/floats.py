@@ -34,6 +34,8 @@ class Format(NamedTuple):
 
 SINGLE, DOUBLE = Format(32, 23), Format(64, 52)
 
+SCALE_LIMIT = 1800  # takes any significand out of float64's range, yet is within the reach of `scale`
+
 
 def format_of(x: Val) -> Format:
     return SINGLE if x.type.bits == 32 else DOUBLE
@@ -135,7 +137,7 @@ def polynomial(x: Val, coefficients: Sequence[float]) -> Val:
 
 
 def nearest_multiple(x: Val, factor: float) -> tuple[Val, Val]:
-    """An integer nearest to `x * factor`, which must be far below 2**fraction: as a float and as an integer."""
+    """`x * factor`, which must be far below 2**fraction, rounded: as a float and as an integer."""
     rounder = x.b.constant(x.type, format_of(x).rounder)
     shifted = multiply_add(x, factor, rounder)
     return shifted - rounder, bits_of(shifted) - bits_of(rounder)

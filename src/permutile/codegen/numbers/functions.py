@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import TypeAlias, TypeVar
 
 from permutile import dtypes
@@ -9,16 +10,16 @@ from permutile.codegen.numbers import (
     angles,
     complex_math,
     complexes,
-    exact,
     exponentials,
     floats,
+    fused,
     integers,
     logarithms,
     narrow,
     reals,
 )
 from permutile.codegen.numbers.casts import cast
-from permutile.codegen.numbers.control import call_outlined
+from permutile.codegen.numbers.control import call_outlined, in_whole_vectors
 from permutile.codegen.numbers.pairs import Complex, pack, unpack
 from permutile.codegen.values import F64, I1, U8, Val
 from permutile.dtypes import DType
@@ -94,7 +95,7 @@ _FLOAT: _Table = {
     "divide": operator.truediv,
     "floor_divide": reals.floor_divide,
     "remainder": reals.remainder,
-    "fma": exact.fma,
+    "fma": fused.fma,
     "sqrt": floats.sqrt,
     "rsqrt": lambda x: 1 / floats.sqrt(x),
     "exp": exponentials.exp,
@@ -143,6 +144,10 @@ def apply(function: str, dtype: DType, operands: Sequence[Val]) -> Val:
     if function == "where":
         condition, if_true, if_false = operands
         return condition.b.select(condition.ne(0), if_true, if_false)
+    return in_whole_vectors(partial(_compute, function, dtype), *operands)
+
+
+def _compute(function: str, dtype: DType, *operands: Val) -> Val:
     match dtypes.kind(dtype):
         case "bool":
             result = _on_bools(function, [operand.ne(0) for operand in operands])
@@ -176,7 +181,7 @@ def _on_narrow_floats(function: str, dtype: DType, operands: Sequence[Val]) -> V
         return operands[0] & (form.sign - 1)
     wide = [narrow.widen(operand, form) for operand in operands]
     if function == "fma":
-        return cast(exact.fma_to_odd(*wide), dtypes.FLOAT64, dtype)
+        return cast(fused.fma_to_odd(*wide), dtypes.FLOAT64, dtype)
     result = _FLOAT[function](*wide)
     return result if _is_mask(result) else narrow.narrow(result, form)
 

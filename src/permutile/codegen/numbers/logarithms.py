@@ -3,10 +3,10 @@
 import math
 
 from permutile.codegen.numbers import coefficients
-from permutile.codegen.numbers.constants import ONE, pieces
+from permutile.codegen.numbers.constants import LOG_2, ONE
 from permutile.codegen.numbers.control import outlined
-from permutile.codegen.numbers.exact import two_product, two_sum
-from permutile.codegen.numbers.exponentials import LOG_2_PIECES, exp, exp_of_sum
+from permutile.codegen.numbers.exponentials import LOG_2_PIECES, exp, extended_exp
+from permutile.codegen.numbers.extended import Extended, odd_series
 from permutile.codegen.numbers.floats import (
     absolute,
     bits_of,
@@ -44,27 +44,12 @@ def log(x: Val) -> Val:
     return _or_special(multiply_add(k, high, f + multiply_add(s, series - f, k * low)), x)
 
 
-def extended_log(x: Val) -> tuple[Val, Val]:
-    """The logarithm of a float64 as a sum of two, good to about 64 bits."""
-    (m, k), (high, low) = _split(x), LOG_2_PIECES[64]
-    divisor, divisor_tail = two_sum(m, x.b.constant(x.type, 1))
-    s = (m - 1) / divisor
-    product, product_tail = two_product(s, divisor)
-    s_tail = (m - 1 - product - product_tail - s * divisor_tail) / divisor
-
-    square, square_tail = two_product(s, s)
-    cube, cube_tail = two_product(square, s)
-    two_thirds, two_thirds_tail = pieces(2 * ONE // 3, 53, 53)
-    further = multiply_add(square, polynomial(square, coefficients.LOG[64]), two_thirds_tail)
-    factor, factor_tail = two_sum(x.b.constant(x.type, two_thirds), further)
-    series, series_tail = two_product(cube, factor)
-    series_tail = series_tail + (cube_tail + square_tail * s) * factor + cube * factor_tail
-
-    log_m, log_m_tail = two_sum(2 * s, series)
-    total, total_tail = two_sum(k * high, log_m)
-    slope = polynomial(square, (2, 2, 2))  # of 2 * atanh(s), which is 2 / (1 - s**2)
-    head, tail = two_sum(total, s_tail * slope + series_tail + log_m_tail + total_tail + k * low)
-    return _or_special(head, x), tail
+def extended_log(x: Val) -> Extended:
+    """The logarithm of a float64, good to about 64 bits."""
+    m, k = _split(x)
+    s = Extended.sum(-1, m) / Extended.sum(1, m)
+    total = Extended.constant(LOG_2, x) * k + odd_series(s, 2 * ONE // 3, coefficients.LOG[64], linear=2)
+    return Extended(_or_special(total.head, x), total.tail)
 
 
 def _positive_power(x: Val, y: Val) -> Val:
@@ -72,9 +57,7 @@ def _positive_power(x: Val, y: Val) -> Val:
     y = clamp(y, -_HUGE_EXPONENT, _HUGE_EXPONENT)
     if x.type.bits == 32:
         return exp(y.to(F64) * log(x.to(F64))).to(F32)
-    head, tail = extended_log(x)
-    product, error = two_product(y, head)
-    return exp_of_sum(product, multiply_add(y, tail, error))
+    return extended_exp(extended_log(x) * y)
 
 
 @outlined

@@ -1,4 +1,4 @@
-"""Floats of 8 and 16 bits. They travel as plain bits, and every computation on them goes by way of float32."""
+"""Floats of 8 and 16 bits. They travel as plain bits, and are computed on as float32."""
 
 from permutile.codegen.numbers.floats import SINGLE, Format, absolute, bits_of, isnan
 from permutile.codegen.values import F16, F32, I32, U16, U32, Type, Val

@@ -3,7 +3,7 @@
 import math
 
 from permutile.codegen.numbers.control import frozen, outlined
-from permutile.codegen.numbers.exact import two_product
+from permutile.codegen.numbers.extended import two_product
 from permutile.codegen.numbers.floats import (
     absolute,
     bits_of,
