@@ -37,6 +37,7 @@ _PURE_PACKAGES = frozenset(
         "struct",
     }
 )
+_IMPURE_IN_NUMPY = frozenset({"random", "load", "loadtxt", "fromfile", "genfromtxt", "memmap"})
 _IMPURE_BUILTINS = frozenset({"open", "input", "eval", "exec", "globals", "__import__"})
 _PLAIN_TYPES = frozenset({int, bool, str, bytes, type(None), type(...), range})
 _ARRAY_FACTS = frozenset({"shape", "ndim", "dtype", "size", "itemsize"})
@@ -69,6 +70,10 @@ def _is_pure(module: str | None) -> bool:
         and module.partition(".")[0] in _PURE_PACKAGES
         and not module.startswith("numpy.random")
     )
+
+
+def _is_torchs(kind: type, name: str) -> bool:
+    return kind.__name__ == name and kind.__module__ == "torch"
 
 
 class _Walk:
@@ -123,7 +128,7 @@ class _Walk:
                 if value is _UNBOUND and path[0] in _IMPURE_BUILTINS:
                     raise _OpaqueError
                 keys.append(None if value is _UNBOUND else self._reached(value, path))
-            if used.imports and not all(map(_is_pure, used.imports)):
+            if used.imports and ("random" in fn.__code__.co_names or not all(map(_is_pure, used.imports))):
                 raise _OpaqueError
         if fn.__defaults__ or fn.__kwdefaults__ or fn.__dict__:
             keys.append(self._all((fn.__defaults__, fn.__kwdefaults__, fn.__dict__)))
@@ -134,7 +139,7 @@ class _Walk:
         for depth, name in enumerate(path[1:]):
             kind = type(value)
             if kind is types.ModuleType and _is_pure(value.__name__):
-                if name == "random":
+                if name in _IMPURE_IN_NUMPY and value is np:
                     raise _OpaqueError
                 return depth, value
             if (
@@ -150,7 +155,7 @@ class _Walk:
         return self.key(value)
 
     def _compound(self, kind: type, value: Any) -> Hashable:
-        if kind in (tuple, list, set, frozenset):
+        if kind in (tuple, list, set, frozenset) or _is_torchs(kind, "Size"):
             return kind, self._all(value)
         if kind in (dict, types.MappingProxyType):
             return kind, self._all(value), self._all(value.values())
@@ -158,7 +163,7 @@ class _Walk:
             if value.nbytes > MOST_ARRAY_BYTES or value.dtype.hasobject:
                 raise _OpaqueError
             return kind, value.dtype, value.shape, value.tobytes()
-        if isinstance(value, np.dtype) or (kind.__module__, kind.__name__) == ("torch", "dtype"):
+        if isinstance(value, np.dtype) or _is_torchs(kind, "dtype"):
             return kind, value
         if isinstance(value, type):
             return self._class(value)
@@ -183,7 +188,7 @@ class _Walk:
         return kind, value
 
     def _class(self, cls: type) -> Hashable:
-        if _is_pure(cls.__module__) or cls.__module__ in ("types", "jax.numpy") or cls.__qualname__ == "Size":
+        if _is_pure(cls.__module__) or cls.__module__ in ("types", "jax.numpy"):
             return cls
         if cls.__module__.partition(".")[0] in sys.stdlib_module_names:
             raise _OpaqueError
@@ -212,8 +217,6 @@ def _parts(kind: type, value: Any) -> Iterable[Any]:
         return (value.fget,)
     if kind is types.SimpleNamespace:
         return (vars(value),)
-    if (kind.__module__, kind.__name__) == ("torch", "Size"):
-        return tuple(value)
     if any(
         getattr(kind, name) is not getattr(object, name)
         for name in ("__reduce__", "__reduce_ex__", "__getstate__")

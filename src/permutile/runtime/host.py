@@ -21,7 +21,7 @@ _OPTIONAL_ARM_FEATURES = ("sve", "lse", "rcpc", "fullfp16", "bf16", "dotprod", "
 # Each ability: the features it needs, and an instruction that LLVM picks for the probe when it has them.
 _X86_ABILITIES: dict[Ability, tuple[tuple[str, ...], str]] = {
     "sse2": (("sse2",), r"paddb"),
-    "ssse3": (("ssse3",), r"pshufb|vpperm"),
+    "ssse3": (("ssse3",), r"pshufb|vpperm|vpermb"),
     "sse4.1": (("sse4.1",), r"roundps|vrndscaleps"),
     "avx2": (("avx2",), r"vpaddb.*[yz]mm"),
     "avx512": (("avx512f", "avx512bw", "avx512dq", "avx512vl"), r"vpaddb.*zmm"),

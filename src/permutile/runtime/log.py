@@ -25,3 +25,7 @@ def empty() -> np.ndarray[Any, Any]:
 def show(proof: Proof, log: np.ndarray[Any, Any]) -> None:
     claimed, _ = HEADER.unpack_from(log.data)
     sys.stdout.write(proof.format_log(log[: HEADER.size + claimed].tobytes()))
+    if claimed > CAPACITY:
+        print(
+            f"{proof.program.name}: tl.print overflowed its log of {CAPACITY >> 20} MiB, so lines are missing"
+        )

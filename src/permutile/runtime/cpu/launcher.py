@@ -125,16 +125,19 @@ class _Job:
         return failed
 
     def _execute_in_rounds(self, words: bytes, scratch: c_void_p) -> bool:
-        native, first = support(), 0
-        threads = native.muster(min(get_num_threads(), self._useful_threads))
+        executable, first = self._executable, 0
+        threads = min(get_num_threads(), self._useful_threads)
         while first < self._items:
             stop, start = min(first + self._round * threads, self._items), time.perf_counter()
-            if native.share(
-                native.team, self._executable.address, words, scratch, first, stop, self._least, threads
-            ):
+            if threads == 1:
+                failed = executable.entry(words, scratch, first, stop)
+            else:
+                failed = support().share(
+                    executable.address, words, scratch, first, stop, self._least, threads
+                )
+            if failed:
                 return True
-            if stop - first == self._round * threads:
-                growth = min(ROUND_SECONDS / max(time.perf_counter() - start, 1e-9), ROUND_GROWTH)
-                self._round = max(1, int(self._round * growth))
+            rate = (stop - first) / threads / max(time.perf_counter() - start, 1e-9)
+            self._round = max(1, min(int(rate * ROUND_SECONDS), self._round * ROUND_GROWTH))
             first = stop
         return False

@@ -35,6 +35,10 @@ class Pair(ctypes.Structure):
     _fields_ = (("entry", c_void_p), ("items", c_int64), ("count", c_int64), ("last_words", c_char_p))
 
 
+_Share = CFUNCTYPE(c_int32, c_void_p, c_void_p, c_char_p, c_void_p, c_int64, c_int64, c_int64, c_int64)
+_Between = CFUNCTYPE(None, c_void_p, c_void_p, py_object, py_object)
+
+
 def _python_function(name: str, result: Any, *parameters: Any) -> Any:
     return PYFUNCTYPE(result, *parameters)((name, ctypes.pythonapi))
 
@@ -83,28 +87,28 @@ def _library() -> llvm.Library:
 class Support:
     def __init__(self) -> None:
         library = _library()
-        self.team = _permanent(ctypes.sizeof(Team))
-        Team.from_address(self.team).bell = _new_bell()
-        self.share = CFUNCTYPE(c_int32, c_void_p, c_void_p, c_char_p, c_void_p, *[c_int64] * 4)(
-            library["share"]
-        )
-        self.between = CFUNCTYPE(None, c_void_p, c_void_p, py_object, py_object)(library["between"])
-        self._serve = library["serve"]
+        self._team = _permanent(ctypes.sizeof(Team))
+        Team.from_address(self._team).bell = _new_bell()
+        self.between = _Between(library["between"])
+        self._share, self._serve = _Share(library["share"]), library["serve"]
         self._workers, self._most_workers = 0, MOST_WORKERS
 
-    def muster(self, threads: int) -> int:
-        """Starts workers as needed. Returns how many of that many threads there are, counting the caller."""
+    def share(
+        self, entry: int, words: bytes, scratch: c_void_p, first: int, stop: int, least: int, threads: int
+    ) -> int:
+        """As a call of `entry`, on up to that many threads, in chunks of at least `least` items."""
         if self._workers < min(threads - 1, self._most_workers):
             with llvm.lock:
                 while self._workers < min(threads - 1, self._most_workers):
                     self._start_worker()
-        return min(threads, self._workers + 1)
+        threads = min(threads, self._workers + 1)
+        return int(self._share(self._team, entry, words, scratch, first, stop, least, threads))
 
     def _start_worker(self) -> None:
         address = _permanent(ctypes.sizeof(Worker))
         worker = Worker.from_address(address)
-        worker.team, worker.bell, worker.scratch = self.team, _new_bell(), _permanent(SCRATCH_BYTES)
-        Team.from_address(self.team).workers[self._workers] = address
+        worker.team, worker.bell, worker.scratch = self._team, _new_bell(), _permanent(SCRATCH_BYTES)
+        Team.from_address(self._team).workers[self._workers] = address
         if _start_thread(self._serve, address) == -1:
             self._most_workers = self._workers  # the system allows no more
         else:

@@ -81,8 +81,8 @@ class CudaExecutable(Executable):
         nbytes = 8 * len(work.views) + scalar_bytes + len(work.last_words())
         if nbytes > PARAMETER_BYTES:
             raise UnsupportedError(
-                f"{name}: its layouts and scalars take {nbytes} bytes, and the limit of a CUDA "
-                f"launch is {PARAMETER_BYTES}. Use fewer arguments or fewer axes"
+                f"{name}: its layouts and scalars take {nbytes} bytes, and the limit of a CUDA launch is "
+                f"{PARAMETER_BYTES}. Use fewer arguments or fewer axes"
             )
         if blocks > MOST_BLOCKS:
             raise UnsupportedError(
