@@ -1,0 +1,39 @@
+PYTHON ?= python3
+VENV ?= .venv
+WORKERS ?= 2
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --no-compile
+
+.PHONY: demo test lint check-install clean
+
+# Permutes a few tensors, verifies them, and prints their speed beside NumPy and a plain copy.
+demo: $(VENV)/required.stamp
+	$(BIN)/permutile bench --quick --peers numpy
+
+test: lint
+	$(BIN)/pytest --numprocesses $(WORKERS) --dist worksteal --quiet
+
+lint: $(VENV)/test.stamp
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# Runs the main job from the wheel and from a git URL, each in a clean environment.
+check-install:
+	$(PYTHON) scripts/check_install.py
+
+clean:
+	rm -rf $(VENV) build dist src/*.egg-info .*_cache .hypothesis
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.exit("permutile needs Python 3.11: try make PYTHON=python3.11" if sys.version_info < (3, 11) else 0)'
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/required.stamp: pyproject.toml | $(BIN)/python
+	$(INSTALL) --editable .
+	@touch $@
+
+$(VENV)/test.stamp: pyproject.toml | $(BIN)/python
+	$(INSTALL) --editable ".[test]"
+	@touch $@ $(VENV)/required.stamp

@@ -1,0 +1,44 @@
+"""What pyproject.toml says agrees with the source. `make check-install` installs the result."""
+
+import ast
+import pkgutil
+import re
+import sys
+import tomllib
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[1]
+PACKAGE = ROOT / "src" / "permutile"
+SETTINGS = tomllib.loads((ROOT / "pyproject.toml").read_text())
+PROJECT = SETTINGS["project"]
+CALLERS_OWN = {"torch", "jax", "cupy", "cupyx", "dask"}  # imported only for a caller who has them
+
+
+def module_names(requirements):
+    return {re.match(r"\w+", requirement)[0] for requirement in requirements}
+
+
+def imported_names():
+    for path in PACKAGE.rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_bytes())):
+            if isinstance(node, ast.Import):
+                yield from (alias.name for alias in node.names)
+            elif isinstance(node, ast.ImportFrom) and not node.level:
+                yield node.module
+
+
+def test_the_dependencies_are_exactly_what_the_source_imports():
+    imported = {name.partition(".")[0] for name in imported_names()} - {"permutile", *sys.stdlib_module_names}
+    extras = PROJECT["optional-dependencies"]
+    assert imported - CALLERS_OWN == module_names(PROJECT["dependencies"] + extras["cuda"] + extras["plot"])
+
+
+def test_every_file_of_the_package_ships():
+    files = {path for path in PACKAGE.rglob("*") if path.is_file() and "__pycache__" not in path.parts}
+    data = {path.relative_to(PACKAGE).as_posix() for path in files if path.suffix != ".py"}
+    assert "py.typed" in data
+    assert data == set(SETTINGS["tool"]["setuptools"]["package-data"]["permutile"])
+
+
+def test_the_command_has_an_entry_point():
+    assert callable(pkgutil.resolve_name(PROJECT["scripts"]["permutile"]))
