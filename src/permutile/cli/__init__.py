@@ -1,0 +1,1 @@
+"""The `permutile` command."""

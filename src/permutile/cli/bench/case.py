@@ -1,0 +1,105 @@
+"""What the benchmark needs to know of an operation."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from permutile.dtypes import DType, as_dtype
+from permutile.view import Shape
+
+Array: TypeAlias = Any  # of whichever library is being timed
+Form: TypeAlias = Callable[..., Array]  # (out, *inputs) -> result
+
+# Elements after which the random data repeats. A prime, so that no likely indexing fault is a multiple of it.
+PERIOD = 500_009
+
+
+class Data(NamedTuple):
+    """An array of random bits, or of random numbers between `limits` where arithmetic would meet NaNs."""
+
+    shape: Shape
+    dtype_spec: str
+    limits: tuple[float, float] | None = None
+
+    @property
+    def dtype(self) -> DType:
+        return as_dtype(self.dtype_spec)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+    @property
+    def periods(self) -> int:
+        return -(-self.size // PERIOD)
+
+    def period(self, seed: int) -> np.ndarray[Any, Any]:
+        """The first elements. A library repeats them on its own device, at the speed of a copy."""
+        random, count = np.random.default_rng(seed), min(self.size, PERIOD)
+        if self.limits:
+            return random.uniform(*self.limits, count).astype(self.dtype)
+        byte_values = 2 if self.dtype == np.bool_ else 256
+        return random.integers(byte_values, size=count * self.dtype.itemsize, dtype=np.uint8).view(self.dtype)
+
+
+@dataclass(frozen=True)
+class Case(ABC):
+    """One operation on one problem, written once per library, in the form that is fastest there.
+
+    Each form takes the output and then the inputs, and returns the result.
+    """
+
+    name: str
+    group: str
+    shape: Shape
+
+    allocates = False  # the result is a new array, and `out` only shows its kind
+    reads_output = False
+    tolerance = 0.0  # relative; with none, every bit must agree
+
+    @property
+    @abstractmethod
+    def output(self) -> Data: ...
+
+    @property
+    def inputs(self) -> tuple[Data, ...]:
+        return ()
+
+    @property
+    def category(self) -> str:
+        """The line of the summary that this case counts towards."""
+        return self.group
+
+    @property
+    def traffic(self) -> int:
+        """Bytes read plus bytes written."""
+        return sum(data.nbytes for data in self.inputs) + self.output.nbytes * (1 + self.reads_output)
+
+    def problem(self) -> dict[str, Any]:
+        return {"dtype": (*self.inputs, self.output)[0].dtype_spec, "shape": self.shape}
+
+    def rivals(self) -> dict[str, Form]:
+        """Other ways to do the same with permutile, by name."""
+        return {}
+
+    @abstractmethod
+    def permutile(self, out: Array, *inputs: Array) -> Array: ...
+
+    @abstractmethod
+    def numpy(self, xp: Any, out: Array, *inputs: Array) -> Array:
+        """With NumPy or CuPy as `xp`."""
+
+    @abstractmethod
+    def torch(self, torch: Any, out: Array, *inputs: Array) -> Array: ...
+
+    @abstractmethod
+    def jax(self, jax: Any, out: Array, *inputs: Array) -> Array:
+        """Runs under `jit`, with `out` donated."""

@@ -1,0 +1,125 @@
+"""Times one case beside a copy and the peers, and checks its result."""
+
+import functools
+import statistics
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+import permutile as pt
+from permutile.cli.bench import libraries
+from permutile.cli.bench.case import Array, Case, Data
+from permutile.cli.bench.clocks import Clock, Contender, CpuClock
+from permutile.cli.bench.gpu_clock import GpuClock
+from permutile.cli.messages import first_line
+
+OURS = "permutile"
+LEAST_SAMPLES = 3  # the fewest that have a median
+PEER_SECONDS = 0.3  # after which a slow peer sits out the remaining rounds
+WARM_UP_SECONDS = 0.3  # a small move may be left to NumPy until this has paid for compiling it
+
+
+@dataclass
+class Result:
+    """Times are medians, in seconds, by contender."""
+
+    case: Case
+    correct: bool
+    copy_seconds: float  # to read and write as many bytes as the case does
+    seconds: float
+    rivals: dict[str, float] = field(default_factory=dict)
+    peers: dict[str, float] = field(default_factory=dict)
+    host_seconds: dict[str, float] = field(default_factory=dict)  # on a GPU, per call
+
+    def score(self, seconds: float) -> float:
+        return min(1.0, self.copy_seconds / seconds)
+
+
+class Bench:
+    def __init__(self, device: str, peers: Sequence[str], rounds: int, warn: Callable[[str], None]) -> None:
+        self._rounds, self._warn = rounds, warn
+        self._clock: Clock = CpuClock() if device == "cpu" else GpuClock(device)
+        self._hosts = libraries.hosts(device)
+        self.peers: dict[str, libraries.Library] = {}
+        for name in peers:
+            with self._skipping(name):
+                self.peers[name] = libraries.PEERS[name][0](device)
+
+    def measure(self, case: Case) -> Result:
+        dtypes = [data.dtype for data in (case.output, *case.inputs)]
+        host = next(host for host in self._hosts if all(map(host.holds, dtypes)))
+        out, *inputs = host.arrays(case)
+        forms = {OURS: case.permutile, **case.rivals()}
+        ours = {name: Contender(functools.partial(form, out, *inputs)) for name, form in forms.items()}
+        for contender in ours.values():
+            self._warm_up(contender)
+        copied = self._copied_arrays(case, host, out, inputs)
+        copies = self._clock.copies(*copied)
+        peers = self._warm_peers(case)
+
+        own_medians, peer_medians = self._interleave([*copies, *ours.values()], list(peers.values()))
+        seconds = dict(zip(ours, own_medians[len(copies) :], strict=True))
+        # Checked last, so that the code checked is the code that was timed.
+        correct = all(host.check(case, form, inputs) for form in forms.values())
+        return Result(
+            case,
+            correct,
+            min(own_medians[: len(copies)]),
+            seconds.pop(OURS),
+            rivals=seconds,
+            peers=dict(zip(peers, peer_medians, strict=True)),
+            host_seconds={
+                name: statistics.median(c.host_samples)
+                for name, c in (ours | peers).items()
+                if c.host_samples
+            },
+        )
+
+    @staticmethod
+    def _copied_arrays(case: Case, host: libraries.Host, out: Array, inputs: Sequence[Array]) -> list[Array]:
+        """The case's own memory where it has the right size, since placement changes a copy's speed."""
+        if [data.nbytes for data in case.inputs] == [case.output.nbytes] and not case.reads_output:
+            return [out, inputs[0]]
+        return [host.array(Data((case.traffic // 2,), "uint8"), seed) for seed in range(2)]
+
+    @staticmethod
+    def _warm_up(contender: Contender) -> None:
+        launches, deadline = pt.cache_info().launches, time.perf_counter() + WARM_UP_SECONDS
+        while pt.cache_info().launches == launches and time.perf_counter() < deadline:
+            contender.call()
+
+    def _warm_peers(self, case: Case) -> dict[str, Contender]:
+        peers = {}
+        for name, library in self.peers.items():
+            with self._skipping(f"{name} on {case.name}"):
+                contender = library.contender(case)
+                for _ in range(2):  # the first call may compile
+                    self._clock.sample(contender)
+                peers[name] = contender
+        if peers:
+            self._clock.settle()
+        return peers
+
+    def _interleave(self, own: list[Contender], peers: list[Contender]) -> tuple[list[float], list[float]]:
+        """Samples in turns, so that all see the same swings in the machine's speed."""
+        for contender in own * 2:  # two samples find the number of calls that the others need
+            self._clock.sample(contender)
+        own_samples: list[list[float]] = [[] for _ in own]
+        peer_samples: list[list[float]] = [[] for _ in peers]
+        for _ in range(self._rounds):
+            for contender, samples in zip(own, own_samples, strict=True):
+                samples.append(self._clock.sample(contender))
+            for contender, samples in zip(peers, peer_samples, strict=True):
+                if len(samples) < LEAST_SAMPLES or sum(samples) < PEER_SECONDS:
+                    samples.append(self._clock.sample(contender))
+                    self._clock.settle()
+        return list(map(statistics.median, own_samples)), list(map(statistics.median, peer_samples))
+
+    @contextmanager
+    def _skipping(self, what: str) -> Iterator[None]:
+        """Another library can fail in any way, and the run goes on without it."""
+        try:
+            yield
+        except Exception as error:
+            self._warn(f"skipped {what}: {type(error).__name__}: {first_line(error)}")

@@ -1,0 +1,1 @@
+"""Rearranging `.npy` files of any size in bounded memory."""

@@ -1,0 +1,94 @@
+"""Moves an array from one file to another through two buffers: one is read while the other is written."""
+
+import math
+import os
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import numpy as np
+
+import permutile as pt
+from permutile.axes import inverse_axes, merge, pick
+from permutile.cli.files.blocks import blocks, choose_block, fastest_first, runs
+from permutile.cli.files.npy import ArrayFile
+from permutile.errors import ArgumentError
+from permutile.view import View
+
+Buffer: TypeAlias = np.ndarray[Any, Any]
+
+
+@contextmanager
+def failing_to(verb: str, path: Path) -> Iterator[None]:
+    """Says which file the system's complaint is about."""
+    try:
+        yield
+    except OSError as error:
+        raise ArgumentError(f"cannot {verb} {path}: {error.strerror}") from None
+
+
+def transfer(source: ArrayFile, target: ArrayFile, memory: int, advance: Callable[[int], None]) -> None:
+    """The views have one shape, and the target's is in C order. `advance` is told of the bytes written."""
+    views = merge([source.view, target.view])
+    if source.view.dtype == target.view.dtype:  # as raw bytes, a record keeps its padding
+        views = [view._replace(dtype=np.dtype(f"V{view.dtype.itemsize}")) for view in views]
+    block = choose_block(views, memory // sum(view.dtype.itemsize for view in views))
+    incoming, outgoing = (np.empty(math.prod(block) * view.dtype.itemsize, np.uint8) for view in views)
+    flushed = 0
+
+    def write(part: View) -> None:
+        nonlocal flushed
+        # Blocks go in C order, so all before this one is final. The advice starts writing it to the disk.
+        if part.pointer > flushed:
+            os.posix_fadvise(target.descriptor, flushed, part.pointer - flushed, os.POSIX_FADV_DONTNEED)
+            flushed = part.pointer
+        for offset, run in _runs_in(outgoing, part):
+            write_at(target.descriptor, run, offset)
+        advance(part.nbytes)
+
+    with ThreadPoolExecutor(1) as writer:
+        writing: Future[None] | None = None
+        for source_part, target_part in blocks(views, block):
+            _read(source, source_part, incoming)
+            if writing:
+                writing.result()
+            pt.copy(
+                _packed(incoming, source_part), out=_packed(outgoing, target_part), dtype=target_part.dtype
+            )
+            writing = writer.submit(write, target_part)
+        if writing:
+            writing.result()
+
+
+def write_at(descriptor: int, data: memoryview, offset: int) -> None:
+    while data:
+        count = os.pwrite(descriptor, data, offset)
+        data, offset = data[count:], offset + count
+
+
+def _read(source: ArrayFile, part: View, buffer: Buffer) -> None:
+    with failing_to("read", source.path):
+        for offset, run in _runs_in(buffer, part):
+            while run:
+                count = os.preadv(source.descriptor, [run], offset)
+                if not count:
+                    raise ArgumentError(f"{source.path} was truncated while it was being read")
+                run, offset = run[count:], offset + count
+
+
+def _runs_in(buffer: Buffer, part: View) -> Iterator[tuple[int, memoryview]]:
+    """Each run's offset in the file, and its place in a buffer that holds the runs back to back."""
+    length, offsets = runs(part)
+    memory = buffer.data
+    for number, offset in enumerate(offsets):
+        yield offset, memory[number * length : (number + 1) * length]
+
+
+def _packed(buffer: Buffer, part: View) -> Buffer:
+    """The block in such a buffer, with the axes of `part`."""
+    order = tuple(reversed(fastest_first(part)))
+    return (
+        buffer[: part.nbytes].view(part.dtype).reshape(pick(part.shape, order)).transpose(inverse_axes(order))
+    )

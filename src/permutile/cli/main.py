@@ -1,0 +1,173 @@
+"""The command line: its flags, and how a failure is reported."""
+
+import functools
+import signal
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, ParamSpec
+
+import typer
+
+from permutile import layout
+from permutile.arrays import as_device
+from permutile.axes import normalise_axes, normalise_shape, pick
+from permutile.cli import machine
+from permutile.cli.files.convert import convert
+from permutile.cli.messages import warn
+from permutile.cli.parsing import parse_bytes, parse_integers, parse_shape, parse_sizes
+from permutile.errors import PermutileError
+from permutile.layout.patterns import Recipe, recipe
+from permutile.view import Shape
+
+Parameters = ParamSpec("Parameters")
+
+app = typer.Typer(
+    help="Rearrange any tensor at the speed of a memory copy, on CPUs and NVIDIA GPUs.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+# Whether a file can be read is found out by reading it, which gives a better message than the parser's.
+Source = Annotated[Path, typer.Argument(metavar="IN.npy", help="The array to read.", readable=False)]
+Target = Annotated[
+    Path, typer.Argument(metavar="OUT.npy", help="It appears whole or not at all.", readable=False)
+]
+Axes = Annotated[
+    str | None,
+    typer.Option(
+        "--axes", metavar="2,0,1", help="Output axis d is input axis AXES[d]. Without it, axes are reversed."
+    ),
+]
+Cast = Annotated[str | None, typer.Option(metavar="T", help="Cast to this type on the way, such as float16.")]
+Memory = Annotated[str, typer.Option(metavar="SIZE", help="The most to use for buffers.")]
+Force = Annotated[bool, typer.Option("--force", help="Replace OUT.npy if it exists.")]
+Device = Annotated[str, typer.Option(metavar="NAME", help="cpu, cuda or cuda:N.")]
+
+DEFAULT_MEMORY = "1GiB"
+
+
+def command(function: Callable[Parameters, None]) -> Callable[Parameters, None]:
+    """A command whose failure is one line, and a non-zero exit."""
+
+    @functools.wraps(function)
+    def reporting(*args: Parameters.args, **kwargs: Parameters.kwargs) -> None:
+        try:
+            function(*args, **kwargs)
+        except BrokenPipeError:  # as under `| head`; typer leaves quietly
+            raise
+        except (PermutileError, OSError, MemoryError) as error:
+            warn(_cause(error))
+            sys.exit(1)
+        except KeyboardInterrupt:
+            warn("interrupted")
+            sys.exit(128 + signal.SIGINT)
+
+    return app.command()(reporting)
+
+
+def _cause(error: Exception) -> str:
+    if isinstance(error, OSError) and error.filename:
+        return f"{error.filename}: {error.strerror}"
+    return f"out of memory. {error}" if isinstance(error, MemoryError) else str(error)
+
+
+def _parse_axes(text: str | None) -> Shape | None:
+    return None if text is None else parse_integers(text, "--axes")
+
+
+@command
+def permute(
+    source: Source,
+    target: Target,
+    axes: Axes = None,
+    dtype: Cast = None,
+    memory: Memory = DEFAULT_MEMORY,
+    force: Force = False,
+) -> None:
+    """Reorder the axes of a .npy file of any size."""
+    wanted = _parse_axes(axes)
+
+    def recipe_for(shape: Shape) -> Recipe:
+        order = normalise_axes(wanted, shape)
+        return Recipe(shape, order, pick(shape, order))
+
+    convert(source, target, recipe_for, dtype, parse_bytes(memory, "--memory"), force)
+
+
+@command
+def rearrange(
+    source: Source,
+    target: Target,
+    pattern: Annotated[str, typer.Argument(metavar="PATTERN", help='Such as "t y x -> y x t", in quotes.')],
+    sizes: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[NAME=SIZE ...]", help="Sizes of axes that the pattern splits off."),
+    ] = None,
+    dtype: Cast = None,
+    memory: Memory = DEFAULT_MEMORY,
+    force: Force = False,
+) -> None:
+    """Apply an einops pattern to a .npy file of any size."""
+    recipe_for = functools.partial(recipe, pattern, sizes=parse_sizes(sizes or []))
+    convert(source, target, recipe_for, dtype, parse_bytes(memory, "--memory"), force)
+
+
+@command
+def explain(
+    shape: Annotated[str, typer.Option(metavar="4,32,64", help="The input's extents.")],
+    axes: Axes = None,
+    dtype: Annotated[str, typer.Option(metavar="T", help="The element type.")] = "float32",
+    device: Device = "cpu",
+) -> None:
+    """Show how a permutation is simplified, and its kernel."""
+    typer.echo(layout.explain(normalise_shape(parse_shape(shape)), _parse_axes(axes), dtype, device))
+
+
+@command
+def bench(
+    device: Device = "cpu",
+    cases: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Run the cases in this JSON file.")
+    ] = None,
+    random: Annotated[
+        int, typer.Option(metavar="N", min=0, help="Run N random permutations.", show_default=False)
+    ] = 0,
+    seed: Annotated[int, typer.Option(metavar="S", help="Chooses the random permutations.")] = 0,
+    only: Annotated[
+        str | None, typer.Option(metavar="NAMES", help="Keep these cases or groups: large,fused.")
+    ] = None,
+    peers: Annotated[
+        str | None,
+        typer.Option(
+            metavar="NAMES", help="Of numpy,torch,jax,cupy,torch.compile, or none. Default: all installed."
+        ),
+    ] = None,
+    quick: Annotated[
+        bool, typer.Option("--quick", help="A few cases, few samples, no torch.compile.")
+    ] = False,
+    json: Annotated[Path | None, typer.Option(metavar="FILE", help="Write all figures here.")] = None,
+    plot: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Draw a chart: .svg, .png or .pdf.")
+    ] = None,
+) -> None:
+    """Measure speed beside a plain copy and other libraries."""
+    from permutile.cli.bench import run, suite
+
+    place = as_device(device)
+    chosen = suite.choose_cases(cases, random, seed, only, quick)
+    run.run(chosen, place, suite.choose_peers(peers, place, quick), quick, json, plot)
+
+
+@command
+def info() -> None:
+    """Show the processors, cache and versions in use."""
+    for name, fact in machine.facts().items():
+        typer.echo(f"{name:15}{fact}")
+
+
+def main() -> None:
+    app(prog_name="permutile")

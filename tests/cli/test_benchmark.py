@@ -1,0 +1,236 @@
+"""`permutile bench` on small cases. No test here depends on how long anything takes."""
+
+import dataclasses
+import json
+import math
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from command_runner import invoke, refusal, start, succeed
+
+import permutile as pt
+from permutile.cli.bench import fused, kernels, libraries, report, suite
+from permutile.cli.bench.case import PERIOD, Data
+from permutile.cli.bench.measure import Result
+from permutile.cli.bench.permutations import Permutation, random_cases
+
+pytestmark = pytest.mark.usefixtures("in_tmp_path")
+
+CASES = [
+    {"name": "matrix", "group": "cached", "shape": [40, 70], "axes": [1, 0], "dtype": "float32"},
+    {"name": "image", "group": "vision", "shape": [30, 50, 3], "axes": [-1, 0, 1], "dtype": "uint8"},
+]
+SMALL_SHAPES = {
+    kernels.MergeHeads: (2, 16, 130, 40),
+    kernels.Softmax: (9, 100),
+    kernels.RmsNorm: (9, 100),
+    fused.Normalise: (2, 9, 70, 3),
+    fused.Quantise: (2, 3, 9, 70),
+    fused.ReverseChannels: (2, 9, 70, 3),
+    fused.TransposeToBfloat16: (70, 40),
+    fused.Accumulate: (5, 6, 7, 9),
+    fused.Fill: (1001,),
+    fused.Full: (1001,),
+    fused.Arange: (1001,),
+}
+BY_KIND = {type(case): case for case in (*kernels.CASES, *fused.CASES)}
+SMALL_CASES = [
+    Permutation("permutation", "", (5, 6, 7), (2, 0, 1), "int16"),
+    *(dataclasses.replace(case, shape=SMALL_SHAPES[kind]) for kind, case in BY_KIND.items()),
+]
+each_case = pytest.mark.parametrize("case", SMALL_CASES, ids=lambda case: case.name)
+NUMPY = libraries.NumPy("cpu")
+
+
+def bench(*flags, cases=CASES):
+    Path("cases.json").write_text(json.dumps(cases))
+    return "bench", "--cases", "cases.json", "--quick", *flags
+
+
+def figures():
+    return json.loads(Path("figures.json").read_text())
+
+
+def test_a_run_reports_figures_that_agree():
+    shown = succeed(*bench("--peers", "numpy", "--json", "figures.json", "--plot", "chart.svg")).stdout
+    matrix, image = figures()["cases"]
+    assert (image["axes"], image["traffic_bytes"], image["correct"]) == ([2, 0, 1], 2 * 30 * 50 * 3, True)
+    for case in (matrix, image):
+        assert case["score"] == min(1, case["seconds"]["copy"] / case["seconds"]["permutile"])
+        (row,) = (line for line in shown.splitlines() if line.startswith(case["name"]))
+        assert (
+            "verified" in row
+            and f" {case['score']:.2f} " in row
+            and f" {case['scores']['numpy']:.2f} " in row
+        )
+        assert case["name"] in Path("chart.svg").read_text()
+    assert figures()["summary"]["large"]["permutile"]["worst_case"] == "image"
+    assert figures()["summary"]["cached"]["permutile"]["worst_case"] == "matrix"
+
+
+def test_the_summary_is_a_geometric_mean_of_capped_scores():
+    def result(name, seconds, correct=True, **peers):
+        return Result(Permutation(name, "", (2, 2), (1, 0), "u1"), correct, 1.0, seconds, peers=peers)
+
+    results = [result("a", 0.5, x=2.0, y=8.0), result("b", 4.0, x=16.0, y=8.0), result("c", 99.0, False)]
+    lines = report.summarise(results)["large"]
+    assert lines["permutile"] == (2, pytest.approx(0.5), 0.25, "b")
+    assert lines["best peer"] == (2, pytest.approx(0.25), 0.125, "b")
+
+
+@pytest.mark.parametrize("fault", ["one bit", "no write", "error"])
+def test_a_faulty_permute_fails_the_run(monkeypatch, fault):
+    permute = pt.permute
+
+    def faulty(x, axes, out):
+        if fault == "error":
+            raise pt.CompileError("no kernel")
+        permute(x, axes, out=None if fault == "no write" else out)
+        out.reshape(-1).view("u1")[-1] ^= fault == "one bit"
+        return out
+
+    monkeypatch.setattr(pt, "permute", faulty)
+    monkeypatch.setattr("permutile.cli.bench.measure.WARM_UP_SECONDS", 0)
+    result = invoke(*bench("--peers", "none"))
+    assert result.exit_code == 1
+    assert "2 of 2 cases failed" in result.stderr and "verified" not in result.stdout
+    assert ("matrix failed: no kernel" if fault == "error" else "WRONG") in result.output
+
+
+def test_a_failing_peer_is_reported_and_skipped(monkeypatch):
+    class Picky(libraries.NumPy):
+        def contender(self, case):
+            if case.name == "matrix":
+                raise RuntimeError("no such kernel\nand much more")
+            return super().contender(case)
+
+    monkeypatch.setattr(
+        libraries, "PEERS", {"picky": (Picky, "numpy", ["cpu"]), "broken": (float, "numpy", ["cpu"])}
+    )
+    broken, picky = succeed(*bench("--json", "figures.json")).stderr.splitlines()
+    assert broken.startswith("permutile: skipped broken: ValueError")
+    assert picky == "permutile: skipped picky on matrix: RuntimeError: no such kernel"
+    assert ["picky" in case["scores"] for case in figures()["cases"]] == [False, True]
+
+
+@pytest.mark.parametrize("place", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_the_installed_peers_run(place):
+    """In a process of its own, since the benchmark sets the frameworks' options."""
+    process = start(*bench("--device", place, "--json", "figures.json"))
+    _, errors = process.communicate()
+    assert process.returncode == 0, errors
+    for case in figures()["cases"]:
+        assert case["scores"].keys() >= set(libraries.installed_peers(place)) - {"torch.compile"}, errors
+        assert ("permutile" in case["host_seconds"]) == (place == "cuda")
+
+
+@each_case
+def test_our_forms_agree_with_numpy(case):
+    inputs = NUMPY.arrays(case)[1:]
+    assert all(NUMPY.check(case, form, inputs) for form in (case.permutile, *case.rivals().values()))
+    assert not NUMPY.check(case, lambda out, *_: out, inputs)
+
+
+@each_case
+def test_the_peers_forms_agree_with_numpy(case, monkeypatch):
+    torch, jax = pytest.importorskip("torch"), pytest.importorskip("jax")
+    monkeypatch.setattr(torch, "set_num_threads", lambda count: None)
+    expected = NUMPY.form(case)(*NUMPY.arrays(case))
+    host = libraries.Torch("cpu")
+    from_torch = host.form(case)(*host.arrays(case)).view(torch.uint8).numpy().view(expected.dtype)
+    assert NUMPY.equal(from_torch, expected, case.tolerance)
+    with jax.enable_x64(True):
+        from_jax = np.asarray(jax.jit(lambda *arrays: case.jax(jax, *arrays))(*NUMPY.arrays(case)))
+    assert from_jax.dtype == expected.dtype
+    np.testing.assert_allclose(
+        from_jax.astype("f8"), expected.astype("f8"), rtol=1e-5
+    )  # XLA divides inexactly
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("host", "module"), [("Torch", "torch"), ("CuPy", "cupy"), ("NoFramework", "numpy")])
+@each_case
+def test_every_host_checks_our_forms_on_the_gpu(case, host, module):
+    pytest.importorskip(module)
+    library = getattr(libraries, host)("cuda:0")
+    if not library.holds(case.output.dtype):
+        pytest.skip(f"{module} has no {case.output.dtype}")
+    inputs = library.arrays(case)[1:]
+    assert library.check(case, case.permutile, inputs)
+    assert not library.check(case, lambda out, *_: out, inputs)
+
+
+def test_the_data_is_random_past_its_first_period():
+    x = NUMPY.array(Data((3, PERIOD - 7), "uint16"), seed=1)
+    assert x.flags.c_contiguous and len(np.unique(x[-1])) > 60_000
+    assert (x[0] != x[1]).mean() > 0.99
+
+
+def test_traffic_counts_bytes_read_and_written():
+    assert BY_KIND[fused.Accumulate].traffic == 3 * 8 * 70**4
+    assert BY_KIND[fused.Quantise].traffic == 5 * 16 * 3 * 1080 * 1920
+    assert BY_KIND[fused.Fill].traffic == BY_KIND[fused.Arange].traffic == 256 << 20
+
+
+def test_random_cases_are_seeded_and_within_their_limits():
+    cases = random_cases(300, seed=7)
+    assert cases[:10] == random_cases(10, seed=7) != random_cases(10, seed=8)
+    assert {len(case.shape) for case in cases} == set(range(2, 9))
+    assert {case.output.dtype.itemsize for case in cases} == {1, 2, 4, 8, 16}
+    for case in cases:
+        assert 32 << 20 <= math.prod(case.shape) * case.output.dtype.itemsize <= 256 << 20
+        assert list(case.axes) != sorted(case.axes) == list(range(len(case.shape)))
+
+
+def test_choosing_cases():
+    def names(only=None, quick=False, random=0):
+        return [case.name for case in suite.choose_cases(None, random, 0, only, quick)]
+
+    assert (len(names()), len(names("large")), len(names("cached")), len(names("fused"))) == (45, 28, 4, 6)
+    assert names("odd-u8, creation", quick=True) == ["odd-u8", "arange", "full"]
+    assert len(names(quick=True)) == 6
+    assert names("random-2", random=3) == ["random-2"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (["--only", "nothing"], "no case or group is named 'nothing'; the groups are cached, large, vision"),
+        (["--peers", "cupy"], "choose from numpy"),
+        (["--device", "tpu"], "not a device"),
+        (["--json", "gone/figures.json"], "existing directory"),
+        (["--plot", "chart.doc"], ".svg"),
+        (["--cases", "gone.json"], "gone.json: No such file"),
+    ],
+)
+def test_bad_flags_are_refused_before_any_work(flags, cause):
+    assert cause in refusal(*bench(*flags))
+
+
+def test_plot_says_what_to_install(monkeypatch):
+    monkeypatch.setitem(sys.modules, "matplotlib", None)
+    assert "pip install matplotlib" in refusal(*bench("--plot", "chart.svg"))
+
+
+@pytest.mark.parametrize(
+    ("cases", "cause"),
+    [
+        ([], "a list of cases"),
+        ([{"shape": [2, 3]}], 'case 1: a case is an object with "shape" and "axes"'),
+        ([CASES[0], CASES[0] | {"axes": [0, 0]}], "case 2: axes (0, 0)"),
+        ([CASES[0] | {"shape": [0, 3]}], "positive integers"),
+        ([CASES[0] | {"dtype": "float33"}], "not a dtype"),
+        ([CASES[0] | {"dtpye": "int8"}], "unknown key 'dtpye'"),
+    ],
+)
+def test_a_bad_file_of_cases(cases, cause):
+    assert cause in refusal(*bench(cases=cases))
+
+
+def test_a_file_of_cases_in_any_unicode_encoding():
+    Path("cases.json").write_text(json.dumps(CASES), encoding="utf-16")
+    assert len(suite.choose_cases(Path("cases.json"), 0, 0, None, False)) == 2
+    Path("cases.json").write_text("[{")
+    assert "cases.json is not JSON" in refusal("bench", "--cases", "cases.json")
