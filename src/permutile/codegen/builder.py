@@ -20,19 +20,33 @@ class Module:
         self.functions: dict[str, Builder] = {}
 
     def function(
-        self, name: str, parameters: Sequence[Type | str], result: Type | None = None, *, prefix: str = "", attributes: str = ""
+        self,
+        name: str,
+        parameters: Sequence[Type | str],
+        result: Type | None = None,
+        *,
+        prefix: str = "",
+        attributes: str = "",
     ) -> Builder:
         """Starts a function. `prefix` holds its linkage or calling convention."""
         listed = ", ".join(f"{type_} %a{k}" for k, type_ in enumerate(parameters))
         # Without this width, LLVM splits 512-bit vectors in two on processors that prefer 256.
         wide = '"min-legal-vector-width"="512"' if "avx512" in self.target.abilities else ""
-        builder = Builder(self, f"define {prefix} {result or 'void'} @{name}({listed}) nounwind {attributes} {wide}")
-        builder.arguments = [Val(builder, t, f"%a{k}") for k, t in enumerate(parameters) if isinstance(t, Type)]
+        builder = Builder(
+            self, f"define {prefix} {result or 'void'} @{name}({listed}) nounwind {attributes} {wide}"
+        )
+        builder.arguments = [
+            Val(builder, t, f"%a{k}") for k, t in enumerate(parameters) if isinstance(t, Type)
+        ]
         self.functions[name] = builder
         return builder
 
     def __str__(self) -> str:
-        parts = [f'target triple = "{self.target.triple}"', *self.globals.values(), *map(str, self.functions.values())]
+        parts = [
+            f'target triple = "{self.target.triple}"',
+            *self.globals.values(),
+            *map(str, self.functions.values()),
+        ]
         return "\n".join([*parts, "!0 = !{}", "!1 = !{i32 1}", ""])
 
 
@@ -108,7 +122,9 @@ class Builder:
     def table(self, name: str, element: Type, numbers: Sequence[float]) -> Val:
         """The address of constant data."""
         data = ", ".join(f"{element} {literal(element, number)}" for number in numbers)
-        self.module.globals[name] = f"@{name} = private constant [{len(numbers)} x {element}] [{data}], align 16"
+        self.module.globals[name] = (
+            f"@{name} = private constant [{len(numbers)} x {element}] [{data}], align 16"
+        )
         return Val(self, PTR, f"@{name}")
 
     def coerce(self, value: Operand, type_: Type) -> Val:
@@ -132,7 +148,9 @@ class Builder:
             lane = picks[0] % x.lanes
             return source if x.lanes == 1 else self.pure(result, f"extractelement {source}, i32 {lane}")
         first, second = (self._as_vector(value) for value in (x, self.undefined(x.type) if y is None else y))
-        mask = ", ".join([f"i32 {p * words + k}" if p >= 0 else "i32 poison" for p in picks for k in range(words)])
+        mask = ", ".join(
+            [f"i32 {p * words + k}" if p >= 0 else "i32 poison" for p in picks for k in range(words)]
+        )
         return self.pure(result, f"shufflevector {first}, {second}, <{len(picks) * words} x i32> <{mask}>")
 
     def _as_vector(self, value: Val) -> str:
@@ -195,7 +213,9 @@ class Builder:
         return self.select(x > y, x, y)
 
     def any(self, mask: Val) -> Val:
-        return mask if mask.lanes == 1 else self.intrinsic(f"llvm.vector.reduce.or.{mask.type.suffix}", I1, mask)
+        return (
+            mask if mask.lanes == 1 else self.intrinsic(f"llvm.vector.reduce.or.{mask.type.suffix}", I1, mask)
+        )
 
     def every(self, conditions: Sequence[Val]) -> Val:
         result = self.constant(I1, 1)
@@ -216,7 +236,9 @@ class Builder:
         return variable
 
     def load(self, type_: Type, address: Val, align: int = 1, *, invariant: bool = False) -> Val:
-        return self.emit(type_, f"load {type_}, {address}, align {align}" + ", !invariant.load !0" * invariant)
+        return self.emit(
+            type_, f"load {type_}, {address}, align {align}" + ", !invariant.load !0" * invariant
+        )
 
     def store(self, value: Val, address: Val, align: int = 1, *, streaming: bool = False) -> None:
         self.do(f"store {value}, {address}, align {align}" + ", !nontemporal !1" * streaming)
@@ -309,9 +331,15 @@ class Builder:
     @contextmanager
     def loop(self, start: Operand, stop: Operand, step: Operand = 1) -> Iterator[Val]:
         """Counts up from `start` while below `stop`, in their type or else int64."""
-        first, end = self.unify(start, stop if isinstance(start, Val) or isinstance(stop, Val) else self.i64(int(stop)))
+        first, end = self.unify(
+            start, stop if isinstance(start, Val) or isinstance(stop, Val) else self.i64(int(stop))
+        )
         stride = self.coerce(step, first.type)
-        if first.known is not None and end.known is not None and 0 < end.known - first.known <= (stride.known or 0):
+        if (
+            first.known is not None
+            and end.known is not None
+            and 0 < end.known - first.known <= (stride.known or 0)
+        ):
             yield first
             return
         counter = self.variable(first)

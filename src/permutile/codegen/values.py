@@ -41,7 +41,9 @@ class Type(NamedTuple):
     @property
     def suffix(self) -> str:
         """How an overloaded intrinsic's name spells this type."""
-        name = f"p{self.space}" if self.kind == "ptr" else f"{'f' if self.kind == 'float' else 'i'}{self.word}"
+        name = (
+            f"p{self.space}" if self.kind == "ptr" else f"{'f' if self.kind == 'float' else 'i'}{self.word}"
+        )
         count = self.lanes * self.words
         return name if count == 1 else f"v{count}{name}"
 
@@ -141,7 +143,9 @@ class Val:
         if offset.known == 0:
             return self
         offset = offset.to(I64)
-        return self.b.pure(self.type.times(max(self.lanes, offset.lanes)), f"getelementptr i8, {self}, {offset}")
+        return self.b.pure(
+            self.type.times(max(self.lanes, offset.lanes)), f"getelementptr i8, {self}, {offset}"
+        )
 
     def __radd__(self, other: Operand) -> Val:
         return self + other
@@ -197,7 +201,9 @@ class Val:
         if x.type.kind == "float":
             predicate = "fcmp une" if name == "ne" else f"fcmp o{name}"
         else:
-            predicate = "icmp " + ("" if name in ("eq", "ne") else "s" if x.type.kind == "int" else "u") + name
+            predicate = (
+                "icmp " + ("" if name in ("eq", "ne") else "s" if x.type.kind == "int" else "u") + name
+            )
         return self.b.pure(I1.times(x.lanes), f"{predicate} {x}, {y.text}")
 
     def __lt__(self, other: Operand) -> Val:
@@ -226,7 +232,9 @@ class Val:
         if str(old) == str(new):
             return Val(self.b, new, self.text)
         if "ptr" in (old.kind, new.kind):
-            opcode = "addrspacecast" if old.kind == new.kind else "ptrtoint" if old.kind == "ptr" else "inttoptr"
+            opcode = (
+                "addrspacecast" if old.kind == new.kind else "ptrtoint" if old.kind == "ptr" else "inttoptr"
+            )
         elif old.kind == "float":
             between_floats = "fpext" if new.bits > old.bits else "fptrunc"
             opcode = {"float": between_floats, "int": "fptosi", "uint": "fptoui"}[new.kind]

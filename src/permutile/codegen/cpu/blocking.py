@@ -1,0 +1,114 @@
+"""Plans a streaming kernel's traffic: which rows are prefetched, which leave through scratch, and at what pace."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from permutile.codegen.cpu import traffic
+from permutile.codegen.cpu.loops import clipped, nest
+from permutile.codegen.cpu.traffic import LINE
+from permutile.codegen.emitter import Emitter
+from permutile.codegen.microtile import room, weighted
+from permutile.codegen.values import I64, Val
+from permutile.ir.nodes import Array
+from permutile.lower import orders
+from permutile.lower import stages as s
+from permutile.lower.layouts import SMALL_STRIDE, contiguous_axes
+from permutile.view import Shape
+
+MIN_DRAINED_RUN = 2 * LINE  # a shorter row may hold no whole line
+MAX_FETCHED_BYTES = 512 * 1024  # more would leave L2 before it is used
+MAX_ROWS = 4096  # bounds the queues
+
+
+class Rows(NamedTuple):
+    """An access as runs of memory."""
+
+    access: s.Access
+    box: Shape
+    run_axes: Shape
+    run_bytes: int
+
+    @property
+    def row_axes(self) -> Shape:
+        return self.access.order[len(self.run_axes) :]
+
+    @property
+    def count(self) -> int:  # type: ignore[override]
+        return math.prod(self.box[axis] for axis in self.row_axes)
+
+    @property
+    def line_bytes(self) -> int:
+        """Of all the lines that the rows may touch."""
+        return self.count * (self.run_bytes + LINE)
+
+
+def fetched_rows(access: s.Access, box: Shape) -> Rows | None:
+    """For a load worth prefetching, and whose place in the next item is known ahead."""
+    if not isinstance(access.memory, Array) or not orders.is_major(access, box):
+        return None
+    if any(isinstance(node, s.Local | s.Read | s.Pick) for node in s.postorder(access.scalars)):
+        return None
+    axes, span = [], access.itemsize
+    for axis in access.order:
+        scale, word = access.strides[axis]
+        if word or abs(scale) > max(span + LINE, SMALL_STRIDE * access.itemsize):
+            break
+        axes.append(axis)
+        span += abs(scale) * (box[axis] - 1)
+    rows = Rows(access, box, tuple(axes), span)
+    return rows if rows.count <= MAX_ROWS and rows.line_bytes <= MAX_FETCHED_BYTES else None
+
+
+def drained_rows(stage: s.Stage) -> Rows | None:
+    if not stage.final or len(stage.sink.order) < len(stage.box):
+        return None
+    axes, elements = contiguous_axes(stage.sink, stage.box)
+    rows = Rows(stage.sink, stage.box, axes, elements * stage.sink.itemsize)
+    return rows if rows.run_bytes >= MIN_DRAINED_RUN and rows.count <= MAX_ROWS else None
+
+
+def scratch_strides(rows: Rows) -> tuple[Shape, int]:
+    """A block's strides in scratch, and its bytes. An odd number of lines a row spreads rows over the cache."""
+    strides = [stride.scale for stride in rows.access.strides]
+    size = (-(-rows.run_bytes // LINE) + 1 | 1) * LINE
+    for axis in rows.row_axes:
+        strides[axis], size = size, size * rows.box[axis]
+    return tuple(strides), size + LINE
+
+
+@contextmanager
+def _each_row(emitter: Emitter, rows: Rows) -> Iterator[tuple[list[Val], list[Val], Val]]:
+    """Yields a row's first point, the clipped extents, and the row's address."""
+    b, access = emitter.b, rows.access
+    counts, base = clipped(emitter, access, rows.box), emitter.base(access)
+    with nest([b.i64(0)] * len(counts), counts, (1,) * len(counts), rows.row_axes) as point:
+        offsets = (point[axis] * emitter.stride(access.strides[axis], I64) for axis in rows.row_axes)
+        yield point, counts, sum(offsets, base)
+
+
+def queue_fetch(emitter: Emitter, queue: traffic.Fetch, rows: Rows) -> None:
+    with _each_row(emitter, rows) as (_, counts, first):
+        nbytes = emitter.b.i64(rows.access.itemsize)
+        for axis in rows.run_axes:
+            scale = rows.access.strides[axis].scale
+            reach = emitter.b.maximum(counts[axis] - 1, 0) * abs(scale)
+            first, nbytes = first - reach if scale < 0 else first, nbytes + reach
+        queue.add(first, nbytes)
+
+
+def queue_drain(emitter: Emitter, queue: traffic.Drain, rows: Rows, block: Val) -> None:
+    b, access = emitter.b, rows.access
+    with _each_row(emitter, rows) as (point, _, first):
+        nbytes = b.i64(rows.run_bytes)
+        for limit in access.limits:
+            left = room(emitter, limit, point)
+            weight = limit.weights[rows.run_axes[-1]] if rows.run_axes else 0
+            if weight:
+                inside = b.minimum((left + (weight - 1)) // weight, rows.box[rows.run_axes[-1]])
+                nbytes = b.minimum(nbytes, inside * access.strides[rows.run_axes[-1]].scale)
+            else:
+                nbytes = b.select(left > 0, nbytes, 0)
+        with b.when(nbytes > 0):
+            queue.add(first, nbytes, block + weighted(point, scratch_strides(rows)[0], b.i64(0)))

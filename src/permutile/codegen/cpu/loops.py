@@ -1,0 +1,158 @@
+"""The loops that take micro-tiles over a stage's box."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+
+from permutile.codegen.cpu.shapes import Micro, unroll, vector_lanes
+from permutile.codegen.emitter import Emitter
+from permutile.codegen.folds import Fold
+from permutile.codegen.microtile import Fence, MicroTile, room
+from permutile.codegen.pieces import Points, ceil_power, floor_power
+from permutile.codegen.values import Val
+from permutile.lower import stages as s
+from permutile.view import Shape
+
+# The edge body takes this many lanes of operands that it must fetch one by one, to stay small.
+EDGE_LANES = 8
+
+
+def unit(axis: int, rank: int) -> Shape:
+    return tuple(int(k == axis) for k in range(rank))
+
+
+def clipped(emitter: Emitter, access: s.Access, box: Shape) -> list[Val]:
+    """Per axis, how many points can be inside the access's limits."""
+    b = emitter.b
+    counts = [b.i64(extent) for extent in box]
+    for weights, bound, _ in access.limits:
+        if min(weights, default=0) >= 0:
+            for axis in s.nonzero(weights):
+                counts[axis] = b.minimum(
+                    counts[axis], (emitter.scalar(bound) + (weights[axis] - 1)) // weights[axis]
+                )
+    return counts
+
+
+@contextmanager
+def nest(
+    starts: Sequence[Val], stops: Sequence[Val], steps: Shape, order: Sequence[int]
+) -> Iterator[list[Val]]:
+    """A loop for each axis of `order`, whose first is the innermost. Yields the point."""
+    point = list(starts)
+    with ExitStack() as loops:
+        for axis in reversed(order):
+            point[axis] = loops.enter_context(starts[axis].b.loop(starts[axis], stops[axis], steps[axis]))
+        yield point
+
+
+def _within_limits(emitter: Emitter, stage: s.Stage, origin: Sequence[Val], extents: Shape) -> Val:
+    limits = dict.fromkeys(limit for access in stage.accesses for limit in access.limits)
+    reaches = [
+        sum(max(w, 0) * (n - 1) for w, n in zip(limit.weights, extents, strict=True)) for limit in limits
+    ]
+    return emitter.b.every(
+        [room(emitter, limit, origin) > reach for limit, reach in zip(limits, reaches, strict=True)]
+    )
+
+
+def map_loops(
+    emitter: Emitter, stage: s.Stage, micro: Micro, order: Shape, each_turn: Callable[[], None]
+) -> None:
+    """A full body, and a masked one for micro-tiles that cross a limit."""
+    b, box, (extents, lanes) = emitter.b, stage.box, micro
+    counts = clipped(emitter, stage.sink, box)
+    # Doing points twice is cheaper than masking them, unless the stage reads what it writes.
+    shifts = all(read.access.memory != stage.sink.memory for read in stage.reads)
+    axes = [axis for axis in order if extents[axis] < box[axis]]
+    with nest([b.i64(0)] * len(box), counts, extents, axes) as origin:
+        fits = []
+        for axis in axes:
+            if (
+                shifts
+                and (counts[axis].known is None or counts[axis].known % extents[axis])
+                and extents[axis] > 1
+            ):  # type: ignore[operator]
+                origin[axis] = b.minimum(origin[axis], b.maximum(counts[axis] - extents[axis], 0))
+            elif box[axis] % extents[axis]:
+                fits.append(origin[axis] <= box[axis] - extents[axis])
+
+        def full() -> None:
+            MicroTile(emitter, Points.box(extents), origin, lanes, limited=False).run(stage)
+
+        def edge() -> None:
+            stops = [
+                b.minimum(start + extent, count)
+                for start, extent, count in zip(origin, extents, counts, strict=True)
+            ]
+            _edge_loops(emitter, stage, origin, stops, micro)
+
+        b.either(b.every(fits) & _within_limits(emitter, stage, origin, extents), full, edge)
+        each_turn()
+
+
+def _edge_loops(emitter: Emitter, stage: s.Stage, starts: list[Val], stops: list[Val], micro: Micro) -> None:
+    """One masked vector at a time, along the micro-tile's longest axis that is fast in the sink."""
+    rank = len(stage.box)
+    axes = [axis for axis in stage.sink.order if micro.extents[axis] > 1]
+    steps, fences, lanes = [1] * rank, [], 1
+    if axes:
+        along = next((axis for axis in axes if micro.extents[axis] >= EDGE_LANES), axes[0])
+        dense = all(x.strides[along] in ((0, None), (x.itemsize, None)) for x in stage.accesses)
+        lanes = steps[along] = min(
+            ceil_power(micro.extents[along]), micro.lanes, micro.lanes if dense else EDGE_LANES
+        )
+    with nest(starts, stops, tuple(steps), axes) as origin:
+        if axes:
+            fences = [Fence(unit(along, rank), stops[along] - origin[along])]
+        MicroTile(emitter, Points.box(tuple(steps)), origin, lanes, limited=True, fences=fences).run(stage)
+
+
+def fold_micro(emitter: Emitter, stage: s.Stage) -> Micro:
+    """A few vectors along one axis: the fastest that is long enough to fill them."""
+    box = stage.box
+    lanes = vector_lanes(emitter.b.target, stage.value.dtype.itemsize)
+    along = next((axis for axis in Fold.axes(stage)[0] if 2 * box[axis] >= lanes), box.index(max(box)))
+    extent = min(
+        lanes * unroll(stage), ceil_power(box[along]) if box[along] < lanes else floor_power(box[along])
+    )
+    return Micro(tuple(extent if axis == along else 1 for axis in range(len(box))), min(lanes, extent))
+
+
+def fold_loops(emitter: Emitter, stage: s.Stage, micro: Micro, each_turn: Callable[[], None]) -> None:
+    """Every lane of the micro-tile has an accumulator; lanes of a reduced axis meet at the end."""
+    b, box, (extents, lanes), fold = emitter.b, stage.box, micro, Fold(emitter.b, stage)
+    points, along = Points.box(extents), extents.index(max(extents))
+    held = [tuple(range(first, first + lanes)) for first in range(0, math.prod(extents), lanes)]
+    stops = [b.i64(extent) for extent in box]
+
+    def fences(origin: list[Val]) -> list[Fence]:
+        return (
+            [Fence(unit(along, len(box)), box[along] - origin[along])] if box[along] % extents[along] else []
+        )
+
+    with nest(
+        [b.i64(0)] * len(box), stops, extents, [a for a in fold.order if a not in fold.reduced]
+    ) as kept:
+        totals = [b.variable(fold.identity(lanes)) for _ in held]
+        with nest(kept, stops, extents, [a for a in fold.order if a in fold.reduced]) as origin:
+
+            def add(tile: MicroTile) -> None:
+                for total, vector, value in zip(totals, held, tile.evaluate(stage.value, held), strict=True):
+                    before = total.get()
+                    total.set(b.select(tile.inside(tile.fences, vector), fold.combine(before, value), before))
+
+            ends = fences(origin)
+            b.either(
+                b.every([fence.room >= extents[along] for fence in ends])
+                & _within_limits(emitter, stage, origin, extents),
+                lambda: add(MicroTile(emitter, points, origin, lanes, limited=False)),
+                lambda: add(MicroTile(emitter, points, origin, lanes, limited=True, fences=ends)),
+            )
+            each_turn()
+        values = [total.get() for total in totals]
+        if along in fold.reduced:
+            held, values = [(0,)], [fold.across(fold.together(values))]
+        MicroTile(emitter, points, kept, lanes, limited=False, fences=fences(kept)).write(
+            stage.sink, held, values
+        )

@@ -1,0 +1,245 @@
+"""What both schedules share: the launch's words, scalars, control flow and reports."""
+
+import itertools
+import sys
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+
+from permutile.codegen import numbers
+from permutile.codegen.builder import Builder, Variable
+from permutile.codegen.network import Shuffler
+from permutile.codegen.values import I64, U8, U64, Type, Val, storage
+from permutile.ir.nodes import Array
+from permutile.lower import stages as s
+from permutile.lower.launch import REPORT_WORDS
+from permutile.lower.variant import Variant
+
+_LOG_HEADER = 16  # bytes, of the log and of each record
+
+
+class WordMap:
+    """Where each kind of word starts; see `lower.launch`."""
+
+    def __init__(self, variant: Variant) -> None:
+        program = variant.program
+        sizes = (-(-dtype.itemsize // 8) for dtype in program.scalars)
+        *self.scalars, self.report = itertools.accumulate(sizes, initial=len(program.arrays))
+        self.layout = self.report + len(REPORT_WORDS)
+        self.count = self.layout + len(variant.words)
+
+
+def operate(node: s.Expr, operands: Sequence[Val]) -> Val:
+    """A Compute, Convert or Reinterpret on operands of equal lanes."""
+    if isinstance(node, s.Compute):
+        return numbers.apply(node.function, node.operands[-1].dtype, operands)
+    if isinstance(node, s.Convert):
+        return numbers.cast(operands[0], node.operands[0].dtype, node.dtype)
+    return operands[0].view(storage(node.dtype))
+
+
+class Emitter(ABC):
+    pointer: Type  # into an array
+    coordinate: Type  # of a point of a box
+    offset: Type  # of bytes within a tile
+    masks_lanes: bool  # one load or store may be partly outside its limits, and may overlap its neighbour
+
+    def __init__(self, b: Builder, variant: Variant) -> None:
+        self.b, self.variant, self.words = b, variant, WordMap(variant)
+        self.places: dict[int | None, Val] = {}  # of the item whose scalars are being evaluated
+        self.item = b.i64(0)
+        self.locals: dict[s.Local, Variable] = {}
+        self.failed = b.name("failed")  # the label that ends a block whose check failed
+
+    @abstractmethod
+    def word(self, number: int) -> Val: ...
+
+    @abstractmethod
+    def buffer(self, buffer: s.Buffer) -> Val:
+        """Its address."""
+
+    @abstractmethod
+    def load(self, memory: Array | s.Buffer, type_: Type, address: Val, align: int, mask: Val) -> Val:
+        """Lanes that the mask turns off are not touched, and hold some value."""
+
+    @abstractmethod
+    def store(self, value: Val, address: Val, align: int, mask: Val) -> None: ...
+
+    @abstractmethod
+    def shuffler(self, itemsize: int) -> Shuffler: ...
+
+    @abstractmethod
+    def stage(self, stage: s.Stage) -> None: ...
+
+    @abstractmethod
+    def is_leader(self) -> Val:
+        """True in exactly one thread of the block."""
+
+    @abstractmethod
+    def synchronize(self) -> None:
+        """Orders the block's earlier memory accesses before its later ones."""
+
+    # Scalars
+
+    def memory(self, memory: Array | s.Buffer) -> Val:
+        return (
+            self.buffer(memory) if isinstance(memory, s.Buffer) else self.word(memory.number).to(self.pointer)
+        )
+
+    def base(self, access: s.Access) -> Val:
+        return self.memory(access.memory) + self.scalar(access.offset)
+
+    def stride(self, stride: s.Stride, type_: Type) -> Val:
+        scale = self.b.constant(type_, stride.scale)
+        return scale if stride.word is None else self.scalar(stride.word).to(type_) * scale
+
+    def _key(self, expr: s.Expr) -> object:
+        return expr, self.item.text
+
+    def scalar(self, expr: s.Expr) -> Val:
+        if self._key(expr) not in self.b.memo:
+            self.hoist([expr])
+        return self.b.memo[self._key(expr)]
+
+    def hoist(self, roots: Iterable[s.Expr]) -> None:
+        """Evaluates every scalar under these expressions here, so that loops find them ready."""
+        memo, read = self.b.memo, False
+        for node in s.postorder(roots, lambda node: () if self._key(node) in memo else s.inputs(node)):
+            if not node.axes and self._key(node) not in memo:
+                memo[self._key(node)] = self._evaluate(node)
+                read |= isinstance(node, s.Read) and not is_input(node.access.memory)
+        if read:  # before any thread overwrites what another has yet to read
+            self.synchronize()
+
+    def _evaluate(self, node: s.Expr) -> Val:
+        b, type_ = self.b, storage(node.dtype)
+        operands = [self.scalar(operand) for operand in node.operands]
+        match node:
+            case s.Literal():
+                bits = int.from_bytes(node.data, sys.byteorder)
+                return b.constant(Type("uint", type_.bits), bits).view(type_)
+            case s.Argument():
+                first, size = self.words.scalars[node.number], node.dtype.itemsize
+                words = b.join([self.word(first + k).to(U64) for k in range(-(-size // 8))])
+                return (words if size % 8 == 0 else b.resize(words.view(U8), size)).view(type_)
+            case s.Word():
+                return self.word(self.words.layout + node.number)
+            case s.Place():
+                return self.places[node.axis]
+            case s.Local():
+                return self.locals[node].get()
+            case s.Coordinate():
+                return b.i64(0)
+            case s.Reorder():
+                return operands[0]
+            case s.Read():
+                access = node.access
+                inside = b.every([self.scalar(limit.bound) > 0 for limit in access.limits])
+                value = self.load(access.memory, type_, self.base(access), alignment(access, 0), inside)
+                return b.select(inside, value, operands[0]) if operands else value
+            case s.Pick():
+                address, inside = self.locate(node, operands, guarded=False)
+                return b.select(
+                    inside, self.load(node.array, type_, address, node.align, inside), operands[-1]
+                )
+        return operate(node, operands)
+
+    def locate(self, pick: s.Pick, indices: Sequence[Val], *, guarded: bool) -> tuple[Val, Val]:
+        """The addresses that the indices pick, and which are inside. `guarded` distrusts the prover, whose
+        word covers only a tile's own lanes.
+        """
+        b, offset, inside = self.b, self.b.i64(0), []
+        for index, stride, extent, masked in zip(
+            indices, pick.strides, pick.extents, pick.masked, strict=False
+        ):
+            offset = offset + index * self.stride(stride, I64)
+            if masked or guarded:
+                inside.append(index.to(U64) < self.scalar(extent).to(U64))
+        return self.memory(pick.array) + b.lane(offset, 0), b.every(inside)
+
+    # Statements
+
+    def run(self, body: list[s.Statement]) -> None:
+        for statement in body:
+            if not isinstance(statement, s.Repeat):
+                self.hoist(s.expressions(statement))
+            match statement:
+                case s.Stage():
+                    self.stage(statement)
+                case s.Assign():
+                    for local, value in statement.values.items():
+                        self._local(local).set(self.scalar(value))
+                case s.Check():
+                    self._check(statement)
+                case s.Log():
+                    self._log(statement)
+                case s.Loop():
+                    self._loop(statement)
+                case s.Repeat():
+                    with self.b.repeat() as done:
+                        self.run(statement.test)
+                        self.b.leave_if(self.scalar(statement.condition).eq(0), done)
+                        self.run(statement.body)
+                case s.Branch():
+                    self._branch(statement)
+
+    def _local(self, local: s.Local) -> Variable:
+        if local not in self.locals:
+            self.locals[local] = Variable(self.b, storage(local.dtype))
+        return self.locals[local]
+
+    def _branch(self, branch: s.Branch) -> None:
+        condition = self.scalar(branch.condition).ne(0)
+        condition.known = None  # both sides declare locals that later statements read
+        self.b.either(condition, lambda: self.run(branch.if_true), lambda: self.run(branch.if_false))
+
+    def _loop(self, loop: s.Loop) -> None:
+        b = self.b
+        start, stop, step = (self.scalar(expr) for expr in (loop.start, loop.stop, loop.step))
+        # Counting turns, unsigned, never wraps, however close the ends are to the limits of int64.
+        rising = step > 0
+        distance = b.select(rising, stop - start, start - stop).to(U64)
+        pace = b.select(step.eq(0), 1, b.select(rising, step, -step)).to(U64)
+        runs = b.select(rising, start < stop, (step < 0) & (start > stop))
+        with b.loop(0, b.select(runs, (distance - 1) // pace + 1, 0)) as turn:
+            self._local(loop.counter).set(start + turn.to(I64) * step)
+            self.run(loop.body)
+
+    def _report(self, name: str) -> Val:
+        return self.word(self.words.report + REPORT_WORDS.index(name))
+
+    def _check(self, check: s.Check) -> None:
+        b, index = self.b, self.scalar(check.index)
+        outside = (index < 0) | (index >= self.scalar(check.limit))
+        with b.when(outside & self.is_leader()):
+            record = b.join([self._report("tag") + check.number, index])
+            b.store(record, self._report("fault address").to(self.pointer), 16)
+        b.leave_if(outside, self.failed)
+
+    def _log(self, log: s.Log) -> None:
+        b = self.b
+        sizes = [-(-buffer.nbytes // 8) * 8 for buffer in log.buffers]
+        with b.when(self.is_leader()):
+            head, size = self._report("log address").to(self.pointer), _LOG_HEADER + sum(sizes)
+            start = b.emit(I64, f"atomicrmw add {head}, i64 {size} monotonic")
+            with b.when(start + size <= b.load(I64, head + 8, 8)):
+                record = head + _LOG_HEADER + start
+                b.store(b.i64(log.number), record, 8)
+                b.store(self.item, record + 8, 8)
+                for buffer, place in zip(
+                    log.buffers, itertools.accumulate(sizes, initial=_LOG_HEADER), strict=False
+                ):
+                    with b.loop(0, buffer.nbytes) as k:
+                        b.store(
+                            self.load(buffer, U8, self.buffer(buffer) + k, 1, b.every([])), record + place + k
+                        )
+        self.synchronize()
+
+
+def is_input(memory: Array | s.Buffer) -> bool:
+    return isinstance(memory, Array) and memory.tile_shape is None
+
+
+def alignment(access: s.Access, offset: int, modulus: int = 0) -> int:
+    """Of the address `offset` bytes past point 0, plus any multiple of `modulus`."""
+    bits = access.modulus | (access.phase + offset) | modulus
+    return bits & -bits

@@ -1,0 +1,257 @@
+"""A micro-tile: the points of a stage's box that one thread holds in registers at once.
+
+Its points are numbered. A tuple of those numbers says what a vector's lanes hold.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple, TypeAlias
+
+from permutile.codegen import network
+from permutile.codegen.emitter import Emitter, alignment, operate
+from permutile.codegen.network import Vector
+from permutile.codegen.pieces import Piece, Points, pieces
+from permutile.codegen.values import I32, I64, Val, storage
+from permutile.lower import stages as s
+from permutile.view import Shape
+
+Lanes: TypeAlias = tuple[int, ...]
+
+# Bounds are clamped to this, which no tile reaches, so that masks are compared in 32 bits.
+_FAR = 1 << 30
+
+
+class Fence(NamedTuple):
+    """Points with `sum(weights * point) < room` are inside, counting from the micro-tile's origin."""
+
+    weights: Shape
+    room: Val
+    multiple: int = 1  # divides the room
+    safe: float = -math.inf  # the room is at least this
+
+
+class MicroTile:
+    def __init__(
+        self,
+        emitter: Emitter,
+        points: Points,
+        origin: Sequence[Val],
+        lanes: int,
+        *,
+        limited: bool,
+        fences: Sequence[Fence] = (),
+    ) -> None:
+        """`limited` heeds each access's own limits; `fences` hold for every access."""
+        self.emitter, self.b, self.points, self.origin, self.lanes = emitter, emitter.b, points, origin, lanes
+        self.limited, self.fences = limited, tuple(fences)
+
+    # Masks
+
+    def _fences(self, access: s.Access) -> list[Fence]:
+        own = [self._fence(limit) for limit in access.limits] if self.limited else []
+        return [*own, *(fence for fence in self.fences if access.axes.intersection(s.nonzero(fence.weights)))]
+
+    def _fence(self, limit: s.Limit) -> Fence:
+        steps = (weight * step for weight, step in zip(limit.weights, self.points.steps, strict=True))
+        return Fence(limit.weights, room(self.emitter, limit, self.origin), math.gcd(limit.multiple, *steps))
+
+    def inside(self, fences: Sequence[Fence], lanes: Lanes) -> Val:
+        """A mask of these lanes; a scalar where they all agree."""
+        b, masks = self.b, []
+        for fence in fences:
+            sums = self.points.sums(fence.weights)
+            levels = [sums[point] // fence.multiple * fence.multiple for point in lanes]
+            if max(levels) >= fence.safe:
+                masks.append(
+                    b.vector(I32, levels[:1] if len(set(levels)) == 1 else levels) < narrow(fence.room)
+                )
+        return b.every(masks)
+
+    # Memory
+
+    def _pieces(
+        self, access: s.Access, wanted: Sequence[Lanes], *, loading: bool
+    ) -> tuple[list[int], list[Piece]]:
+        fences = [(fence.weights, fence.multiple) for fence in self._fences(access)]
+        points = [point for lanes in wanted for point in lanes]
+        return pieces(
+            access, self.points, points, self.lanes, fences, loading=loading, ragged=self.emitter.masks_lanes
+        )
+
+    def _address(self, access: s.Access, piece: Piece) -> Val:
+        emitter = self.emitter
+        type_ = emitter.coordinate if isinstance(access.memory, s.Buffer) else emitter.offset
+        start = moving = self.b.constant(type_, 0)
+        for origin, coordinate, stride in zip(
+            self.origin, self.points[piece.anchor], access.strides, strict=True
+        ):
+            start = start + origin.to(type_) * emitter.stride(stride, type_)
+            if stride.word:
+                moving = moving + emitter.stride(stride.times(coordinate), type_)
+        return emitter.base(access) + start + moving + piece.offset
+
+    def _align(self, access: s.Access, piece: Piece) -> int:
+        return alignment(access, piece.offset, self.points.modulus(access))
+
+    def arrangement(self, access: s.Access) -> list[Lanes]:
+        """Vectors in the order of an access."""
+        found = self._pieces(access, [tuple(range(len(self.points)))], loading=False)[1]
+        groups = network.pack([len(piece.points) for piece in found], self.lanes)
+        return [tuple(point for k in group for point in found[k].points) for group in groups]
+
+    def _read(self, read: s.Read, wanted: Sequence[Lanes]) -> list[Val]:
+        access, element, fences = read.access, storage(read.dtype), self._fences(read.access)
+        keys, found = self._pieces(access, wanted, loading=True)
+        loaded = []
+        for piece in found:
+            address, mask = self._address(access, piece), self.inside(fences, piece.points)
+            type_ = element.times(len(piece.keys))
+            loaded.append(
+                Vector(
+                    self.emitter.load(access.memory, type_, address, self._align(access, piece), mask),
+                    piece.keys,
+                )
+            )
+        goals = [tuple([keys[point] for point in lanes]) for lanes in wanted]
+        values = network.rearrange(self.b, loaded, goals, self.emitter.shuffler(access.itemsize))
+        if not (read.operands and self.limited):
+            return values
+        pad, own = self.emitter.scalar(read.operands[0]), fences[: len(access.limits)]
+        return [
+            self.b.select(self.inside(own, lanes), value, pad)
+            for lanes, value in zip(wanted, values, strict=True)
+        ]
+
+    def write(self, access: s.Access, held: Sequence[Lanes], values: Sequence[Val]) -> None:
+        b, fences = self.b, self._fences(access)
+        found = self._pieces(access, held, loading=False)[1]
+        groups = network.pack([len(piece.points) for piece in found], self.lanes)
+        goals = [tuple(point for k in group for point in found[k].points) for group in groups]
+        for group, vector in zip(groups, self._moved(held, values, goals, access.itemsize), strict=True):
+            for slot, piece in enumerate(found[k] for k in group):
+                width = len(piece.points)
+                value = b.shuffle(vector, None, range(slot * width, (slot + 1) * width))
+                mask = self.inside(fences, piece.points)
+                self.emitter.store(value, self._address(access, piece), self._align(access, piece), mask)
+
+    def _moved(
+        self, held: Sequence[Lanes], values: Sequence[Val], goals: Sequence[Lanes], itemsize: int
+    ) -> list[Val]:
+        sources = [
+            Vector(self.b.splat(value, len(lanes)), lanes) for value, lanes in zip(values, held, strict=True)
+        ]
+        return network.rearrange(self.b, sources, goals, self.emitter.shuffler(itemsize))
+
+    def _pick(self, pick: s.Pick, lanes: Lanes, operands: Sequence[Val]) -> Val:
+        b, emitter, element = self.b, self.emitter, storage(pick.dtype)
+        guarded = self.limited or bool(self.fences)
+        if emitter.masks_lanes and self._is_run(pick, lanes):
+            address, inside = emitter.locate(pick, operands, guarded=guarded)
+            return b.select(
+                inside, emitter.load(pick.array, element.times(len(lanes)), address, 1, inside), operands[-1]
+            )
+        picked = []
+        for lane in range(len(lanes)):
+            scalars = [b.lane(operand, lane % operand.lanes) for operand in operands]
+            address, inside = emitter.locate(pick, scalars, guarded=guarded)
+            picked.append(
+                b.select(inside, emitter.load(pick.array, element, address, pick.align, inside), scalars[-1])
+            )
+        return b.join(picked)
+
+    def _is_run(self, pick: s.Pick, lanes: Lanes) -> bool:
+        """Whether these lanes pick neighbours in memory, as a look-up of rows does."""
+        axes = {axis for axis in pick.axes if len({self.points[point][axis] for point in lanes}) > 1}
+        offsets = [0] * len(lanes)
+        for index, stride in zip(pick.operands, pick.strides, strict=False):
+            while isinstance(index, s.Compute) and index.function == "add" and index.axes & axes:
+                moving = [operand for operand in index.operands if operand.axes & axes]
+                if len(moving) > 1:
+                    return False
+                (index,) = moving
+            if index.axes & axes:
+                if stride.word or not isinstance(index, s.Coordinate):
+                    return False
+                sums = self.points.sums(index.weights)
+                offsets = [
+                    offset + sums[point] * stride.scale for offset, point in zip(offsets, lanes, strict=True)
+                ]
+        return all(offset - offsets[0] == lane * pick.dtype.itemsize for lane, offset in enumerate(offsets))
+
+    # Values
+
+    def evaluate(self, root: s.Expr, wanted: Sequence[Lanes]) -> list[Val]:
+        """One value for each wanted vector; a scalar where all its lanes are the same."""
+        values: dict[s.Expr, list[Val]] = {}
+        nodes = s.postorder([root], lambda node: node.operands if node.axes and not _reorders(node) else ())
+        for node in sorted(
+            nodes, key=lambda node: not isinstance(node, s.Read)
+        ):  # loads first: they take longest
+            if not node.axes:
+                values[node] = [self.emitter.scalar(node)] * len(wanted)
+                continue
+            projected = [self.points.project(lanes, node.axes) for lanes in wanted]
+            distinct = {lanes: k for k, lanes in enumerate(projected)}
+            results = dict(zip(distinct, self._node(node, distinct, values), strict=True))
+            values[node] = [results[lanes] for lanes in projected]
+        return values[root]
+
+    def _node(self, node: s.Expr, wanted: dict[Lanes, int], values: dict[s.Expr, list[Val]]) -> list[Val]:
+        b = self.b
+        if isinstance(node, s.Read):
+            return self._read(node, list(wanted))
+        if isinstance(node, s.Reorder) and _reorders(node):
+            held = list(
+                dict.fromkeys(self.points.project(lanes, node.axes) for lanes in self.arrangement(node.guide))
+            )
+            return self._moved(held, self.evaluate(node.operands[0], held), list(wanted), node.dtype.itemsize)
+        results = []
+        for lanes, k in wanted.items():
+            operands = [values[operand][k] for operand in node.operands]
+            if isinstance(node, s.Coordinate):
+                start = weighted(self.origin, node.weights, self.b.constant(self.emitter.coordinate, 0)).to(
+                    I64
+                )
+                results.append(
+                    start + b.vector(I64, [self.points.sums(node.weights)[point] for point in lanes])
+                )
+            elif isinstance(node, s.Pick):
+                results.append(self._pick(node, lanes, operands))
+            elif isinstance(node, s.Reorder):
+                results.append(operands[0])
+            else:
+                count = max(operand.lanes for operand in operands)
+                results.append(operate(node, [b.splat(operand, count) for operand in operands]))
+        return results
+
+    def run(self, stage: s.Stage) -> None:
+        held = self.arrangement(stage.sink)
+        self.write(stage.sink, held, self.evaluate(stage.value, held))
+
+
+def _reorders(node: s.Expr) -> bool:
+    """A Read does its own shuffling, straight from the pieces that it loads."""
+    return (
+        isinstance(node, s.Reorder)
+        and node.guide.axes == node.axes
+        and not isinstance(node.operands[0], s.Read)
+    )
+
+
+def weighted(point: Sequence[Val], weights: Shape, start: Val) -> Val:
+    return sum((coordinate * weight for coordinate, weight in zip(point, weights, strict=True)), start)
+
+
+def narrow(bound: Val) -> Val:
+    b = bound.b
+    return bound if bound.type == I32 else b.maximum(b.minimum(bound, _FAR), -_FAR).to(I32)
+
+
+def room(emitter: Emitter, limit: s.Limit, origin: Sequence[Val]) -> Val:
+    """What is left of a limit's bound at this origin."""
+    bound = emitter.scalar(limit.bound)
+    return weighted(
+        origin,
+        tuple(-weight for weight in limit.weights),
+        narrow(bound) if emitter.coordinate == I32 else bound,
+    )

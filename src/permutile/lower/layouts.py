@@ -1,0 +1,86 @@
+"""Layout classes: the facts about an array that code is compiled for. All else about it is a run-time word."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from permutile.ir import nodes
+from permutile.lower.stages import Access
+from permutile.targets import Target
+from permutile.view import Shape, View
+
+# Strides of up to this many elements are compiled in, so that such gaps fold into a shuffle.
+SMALL_STRIDE = 4
+
+
+class Layout(NamedTuple):
+    extents: tuple[int | None, ...]  # None where known only at run time
+    strides: tuple[int | None, ...]
+    ranks: Shape  # of each stride, smallest first
+    multiples: Shape  # each divides its extent
+    modulus: int  # the pointer is `phase` modulo this, and run-time strides are multiples of it
+    phase: int
+
+
+def tile_extents(program: nodes.Program) -> list[list[set[int]]]:
+    """For each axis of each array, the extents of the tiles that it is read or written by."""
+    found = [[set[int]() for _ in range(array.ndim)] for array in program.arrays]
+    for array in program.outputs:
+        for axis, extent in enumerate(array.tile_shape or ()):
+            found[array.number][axis].add(extent)
+    for node in nodes.walk(program.body):
+        if isinstance(node, nodes.Load):
+            for source, extent in zip(node.axes, node.shape, strict=True):
+                if source is not None:
+                    found[node.array.number][source].add(extent)
+    return found
+
+
+def classify(view: View, tiles: Sequence[set[int]], target: Target) -> Layout:
+    itemsize = view.dtype.itemsize
+    # An axis that a tile covers exactly has its extent compiled in, which chains the next axis's stride to it.
+    extents = tuple(n if n == 1 or n in tile else None for n, tile in zip(view.shape, tiles, strict=True))
+    actual = [0 if extent == 1 else stride for extent, stride in zip(view.shape, view.strides, strict=True)]
+    strides: list[int | None] = [None] * len(actual)
+    ranks, chained = [0] * len(actual), set()
+    for rank, axis in enumerate(sorted(range(len(actual)), key=lambda axis: abs(actual[axis]))):
+        size = abs(actual[axis])
+        if size <= SMALL_STRIDE * itemsize or size in chained:
+            strides[axis] = actual[axis]
+            chained.add(size * (extents[axis] or 0))
+        else:
+            ranks[axis] = rank
+    layout = Layout(extents, tuple(strides), tuple(ranks), (1,) * len(actual), 1, 0)
+    return _with_alignment(layout, view, target.vector_bytes) if target.schedule == "cuda" else layout
+
+
+def _with_alignment(layout: Layout, view: View, vector_bytes: int) -> Layout:
+    """Whole vectors or not: finer classes would multiply the kernels that a stream of sizes compiles."""
+    axes = list(zip(view.shape, view.strides, layout.extents, layout.strides, strict=True))
+    lowest = view.pointer + sum((n - 1) * static for n, _, _, static in axes if static and static < 0)
+    common = math.gcd(vector_bytes, lowest, *(stride for _, stride, _, static in axes if static is None))
+    if common < vector_bytes:
+        return layout._replace(modulus=math.gcd(common, view.dtype.itemsize, view.pointer))
+    multiples = []
+    for extent, _, fixed, static in axes:
+        per_vector = vector_bytes // math.gcd(vector_bytes, static or 0)
+        multiples.append(per_vector if fixed is None and extent % per_vector == 0 else 1)
+    return layout._replace(
+        multiples=tuple(multiples), modulus=vector_bytes, phase=view.pointer % vector_bytes
+    )
+
+
+def contiguous_axes(access: Access, box: Shape) -> tuple[Shape, int]:
+    """The fastest axes over which the access is one rising run of memory, and that run's elements.
+
+    Only the last of them may be limited, so a limit shortens the run and never breaks it.
+    """
+    axes, elements = [], 1
+    for axis in access.order:
+        if access.strides[axis] != (elements * access.itemsize, None):
+            break
+        axes.append(axis)
+        elements *= box[axis]
+        if any(limit.weights[axis] for limit in access.limits):
+            break
+    return tuple(axes), elements

@@ -1,0 +1,155 @@
+"""Joins or splits the tiles of a kernel that cannot tell the difference, so that a poor tile costs little.
+
+It cannot along an output axis whose lanes stay in step from every load to the store, and whose block index
+is used for nothing else.
+"""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+from permutile.ir import nodes
+from permutile.lower.tiling import choose_tile
+from permutile.targets import Target
+from permutile.view import Shape, View
+
+# A smaller output gains less than another variant costs to compile.
+MIN_RETILED_BYTES = 2 << 20
+
+_Labels: TypeAlias = tuple[int | None, ...]  # per axis of a value: the output axis that it runs along
+
+
+class _Flow(NamedTuple):
+    labels: dict[nodes.Value, _Labels]
+    free: frozenset[int]  # the output axes whose tile extent may change
+    accesses: list[nodes.Load | nodes.Store]
+
+
+def retiled(program: nodes.Program, views: Sequence[View], target: Target) -> nodes.Program:
+    output = program.outputs[0]
+    view, tile = views[output.number], output.tile_shape or ()
+    flow = _flow(program) if view.nbytes >= MIN_RETILED_BYTES else None
+    if flow is None:
+        return program
+    free, exact, operands = set(flow.free), set[int](), []
+    for node in flow.accesses:
+        own, strides = views[node.array.number], [0] * len(tile)
+        axes = node.axes if isinstance(node, nodes.Load) else range(len(tile))
+        for label, axis, masked in zip(_labels_of(node, flow), axes, node.masked, strict=True):
+            if label is None or axis is None:
+                continue
+            strides[label] = own.strides[axis] if own.shape[axis] > 1 else 0
+            if isinstance(node, nodes.Load) and not node.like and own.shape[axis] < view.shape[label]:
+                free.discard(label)
+            if not masked and tile[label] > 1:
+                exact.add(label)
+        operands.append(own._replace(strides=tuple(strides)))
+    shape = tuple(
+        extent if axis in free else min(extent, tile[axis]) for axis, extent in enumerate(view.shape)
+    )
+    wanted = list(choose_tile([operand._replace(shape=shape) for operand in operands], target))
+    for axis, extent in enumerate(view.shape):
+        if axis not in free or (axis in exact and extent % tile[axis]):
+            wanted[axis] = tile[axis]
+        elif axis in exact and extent % wanted[axis]:  # a proved edge stays free of masks
+            wanted[axis] = tile[axis] * math.gcd(extent // tile[axis], max(1, wanted[axis] // tile[axis]))
+    return program if tuple(wanted) == tile else _with_tile(program, tuple(wanted))
+
+
+def _labels_of(node: nodes.Load | nodes.Store, flow: _Flow) -> _Labels:
+    return flow.labels[node if isinstance(node, nodes.Load) else node.value]
+
+
+@functools.lru_cache(maxsize=64)
+def _flow(program: nodes.Program) -> _Flow | None:
+    statements = [node for node in program.body if not isinstance(node, nodes.Value)]
+    stores = [node for node in statements if isinstance(node, nodes.Store)]
+    if len(stores) != 1 or len(program.outputs) != 1:
+        return None
+    if not all(
+        isinstance(node, nodes.CheckIndex) and not node.index.shape
+        for node in statements
+        if node not in stores
+    ):
+        return None
+    (store,) = stores
+    labels: dict[nodes.Value, _Labels] = {store.value: tuple(range(len(store.value.shape)))}
+    fixed: set[int | None] = set()
+    accesses: list[nodes.Load | nodes.Store] = [store]
+    for node in reversed(program.body):
+        used = nodes.operands(node)
+        if isinstance(node, nodes.Store):
+            used = ()
+        elif isinstance(node, nodes.Value) and node not in labels:
+            continue
+        elif isinstance(node, nodes.Load):
+            accesses.append(node)
+            moving = [
+                isinstance(i, nodes.BlockIndex) and i.axis == k
+                for i, k in zip(node.index, labels[node], strict=True)
+            ]
+            fixed.update(label for label, moves in zip(labels[node], moving, strict=True) if not moves)
+            used = (node.pad, *(index for index, moves in zip(node.index, moving, strict=True) if not moves))
+        elif isinstance(node, nodes.BlockIndex | nodes.GridExtent):
+            fixed.add(node.axis)
+        own = labels[node] if isinstance(node, nodes.Value) else ()
+        passed, lost = _passed_on(node, own)
+        fixed.update(lost)
+        for operand in used:
+            theirs = passed if passed is not None else (None,) * len(operand.shape)
+            for first, second in zip(labels.setdefault(operand, theirs), theirs, strict=True):
+                fixed.update((first, second) if first != second else ())
+    free = frozenset(range(len(store.value.shape))) - fixed
+    return _Flow(labels, free, accesses) if free else None
+
+
+def _passed_on(node: nodes.Node, own: _Labels) -> tuple[_Labels | None, _Labels]:
+    """The labels of a node's operands, and those of its own that it does not keep in step."""
+    match node:
+        case nodes.Apply() | nodes.Cast() | nodes.Bitcast():
+            return own, ()
+        case nodes.Permute():
+            return tuple(own[node.axes.index(k)] for k in range(len(own))), ()
+        case nodes.Broadcast():
+            skipped = len(own) - len(node.source.shape)
+            matched = zip(own[skipped:], node.shape[skipped:], node.source.shape, strict=True)
+            return tuple(label if extent == theirs else None for label, extent, theirs in matched), ()
+        case nodes.Reshape() if [n for n in node.shape if n > 1] == [n for n in node.source.shape if n > 1]:
+            long = (label for label, extent in zip(own, node.shape, strict=True) if extent > 1)
+            lost = tuple(label for label, extent in zip(own, node.shape, strict=True) if extent == 1)
+            return tuple(next(long) if extent > 1 else None for extent in node.source.shape), lost
+        case nodes.Load():
+            return None, ()
+    return None, own
+
+
+@functools.lru_cache(maxsize=256)
+def _with_tile(program: nodes.Program, tile: Shape) -> nodes.Program:
+    flow, old = _flow(program), program.outputs[0]
+    assert flow is not None
+    assert old.tile_shape is not None
+    changed = {axis for axis in flow.free if tile[axis] != old.tile_shape[axis]}
+    joined = {axis for axis in changed if old.tile_shape[axis] == 1}  # a tile of one lane needed no mask
+    new: dict[Any, Any] = {old: dataclasses.replace(old, tile_shape=tile)}
+
+    def renamed(item: Any) -> Any:
+        if type(item) is tuple:
+            return tuple(map(renamed, item))
+        return new.get(item, item) if isinstance(item, nodes.Node | nodes.Array) else item
+
+    for node in program.body:
+        fields = {field.name: renamed(getattr(node, field.name)) for field in dataclasses.fields(node)}
+        if isinstance(node, nodes.Value) and node in flow.labels:
+            fields["shape"] = tuple(
+                tile[k] if k in changed else n for k, n in zip(flow.labels[node], node.shape, strict=True)
+            )
+        if isinstance(node, nodes.Load | nodes.Store) and node in flow.accesses:
+            fields["masked"] = tuple(
+                m or k in joined for m, k in zip(node.masked, _labels_of(node, flow), strict=True)
+            )
+        new[node] = type(node)(**fields)
+    return nodes.Program(
+        program.name, renamed(program.arrays), program.scalars, [new[node] for node in program.body]
+    )

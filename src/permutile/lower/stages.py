@@ -1,0 +1,364 @@
+"""Stages: what both schedules start from.
+
+A stage visits every point of a box, evaluates one scalar expression there, and writes it. Tiles, reshapes and
+transposes are gone; they live on in the strides. An expression that depends on no axis of the box is a
+scalar, which every thread of a block agrees on.
+"""
+
+from __future__ import annotations
+
+import math
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple, TypeAlias
+
+from permutile.dtypes import INT64, DType
+from permutile.ir.nodes import Array, Location
+from permutile.view import Shape
+
+
+@dataclass(eq=False)
+class Buffer:
+    """Memory of one block: scratch on the CPU, shared memory on the GPU."""
+
+    nbytes: int
+    location: Location | None = None
+    offset: int = 0
+
+
+class Stride(NamedTuple):
+    """`scale` bytes, times a run-time stride if there is one."""
+
+    scale: int
+    word: Word | None = None
+
+    def times(self, factor: int) -> Stride:
+        return Stride(self.scale * factor, self.word if factor else None)
+
+
+class Limit(NamedTuple):
+    """Points with `sum(weights * point) < bound` are inside."""
+
+    weights: Shape
+    bound: Expr
+    multiple: int = 1  # divides the bound
+
+
+class Access(NamedTuple):
+    """Point `p` of the box is at byte `offset + sum(strides * p)` of the memory, if it is inside the limits."""
+
+    memory: Array | Buffer
+    itemsize: int
+    offset: Expr
+    strides: tuple[Stride, ...]
+    limits: tuple[Limit, ...]
+    modulus: int  # point 0 is at `phase` modulo this, and run-time strides are multiples of it
+    phase: int
+
+    @property
+    def axes(self) -> frozenset[int]:
+        moving = {axis for axis, stride in enumerate(self.strides) if stride.scale}
+        return frozenset(moving.union(*(nonzero(limit.weights) for limit in self.limits)))
+
+    @property
+    def order(self) -> Shape:
+        """The axes along which the address moves, fastest first."""
+        ranked = [
+            (s.word.rank if s.word else -1, abs(s.scale), a) for a, s in enumerate(self.strides) if s.scale
+        ]
+        return tuple(axis for *_, axis in sorted(ranked))
+
+    @property
+    def scalars(self) -> tuple[Expr, ...]:
+        return (
+            self.offset,
+            *(s.word for s in self.strides if s.word),
+            *(limit.bound for limit in self.limits),
+        )
+
+
+def nonzero(weights: Shape) -> list[int]:
+    return [axis for axis, weight in enumerate(weights) if weight]
+
+
+@dataclass(eq=False)
+class Expr:
+    dtype: DType
+    operands: tuple[Expr, ...] = field(default=(), kw_only=True, repr=False)
+    axes: frozenset[int] = field(init=False, repr=False)  # of the box, on which it depends
+
+    def __post_init__(self) -> None:
+        self.axes = self.own_axes().union(*(operand.axes for operand in self.operands))
+
+    def own_axes(self) -> frozenset[int]:
+        return frozenset()
+
+
+@dataclass(eq=False)
+class Literal(Expr):
+    data: bytes
+
+
+@dataclass(eq=False)
+class Argument(Expr):
+    """A scalar argument of the kernel."""
+
+    number: int
+
+
+@dataclass(eq=False)
+class Word(Expr):
+    """A layout word of the launch: an extent, a stride, or what describes the grid."""
+
+    number: int
+    rank: int = 0  # of a stride among its array's, smallest first
+
+
+@dataclass(eq=False)
+class Place(Expr):
+    """Where this item is: its index along a grid axis or, for None, its part of the tile."""
+
+    axis: int | None
+
+
+@dataclass(eq=False)
+class Local(Expr):
+    """A scalar that statements assign."""
+
+
+@dataclass(eq=False)
+class Coordinate(Expr):
+    """`sum(weights * point)`, in int64."""
+
+    weights: Shape
+
+    def own_axes(self) -> frozenset[int]:
+        return frozenset(nonzero(self.weights))
+
+
+@dataclass(eq=False)
+class Compute(Expr):
+    function: str  # of the IR's FUNCTIONS
+
+
+@dataclass(eq=False)
+class Convert(Expr):
+    pass
+
+
+@dataclass(eq=False)
+class Reinterpret(Expr):
+    pass
+
+
+@dataclass(eq=False)
+class Read(Expr):
+    """Outside the limits it gives its operand, the pad; with none, those points do not matter."""
+
+    access: Access
+
+    def own_axes(self) -> frozenset[int]:
+        return self.access.axes
+
+
+@dataclass(eq=False)
+class Pick(Expr):
+    """An element of an input, by index. The operands are the indices, then the pad."""
+
+    array: Array
+    strides: tuple[Stride, ...]
+    extents: tuple[Expr, ...]
+    masked: tuple[bool, ...]
+    align: int
+
+
+@dataclass(eq=False)
+class Reorder(Expr):
+    """Its operand, which is best computed in the order of `guide` and only then moved to the sink's."""
+
+    guide: Access
+
+
+@dataclass(eq=False)
+class Stage:
+    box: Shape
+    value: Expr
+    sink: Access
+    fold: str | None = None  # reduces the axes along which the sink does not move
+    final: bool = False  # nothing else in the kernel reads or writes these elements
+
+    @property
+    def volume(self) -> int:
+        return math.prod(self.box)
+
+    @property
+    def reads(self) -> list[Read]:
+        """Those that vary over the box."""
+        return [node for node in varying(self.value) if isinstance(node, Read)]
+
+    @property
+    def accesses(self) -> list[Access]:
+        return [self.sink, *(read.access for read in self.reads)]
+
+
+@dataclass(eq=False)
+class Assign:
+    """Evaluates every value, then sets every local."""
+
+    values: dict[Local, Expr]
+
+
+@dataclass(eq=False)
+class Check:
+    """Reports the index and ends the block, unless `0 <= index < limit`."""
+
+    index: Expr
+    limit: Expr
+    number: int
+
+
+@dataclass(eq=False)
+class Log:
+    number: int
+    buffers: tuple[Buffer, ...]
+
+
+@dataclass(eq=False)
+class Loop:
+    counter: Local
+    start: Expr
+    stop: Expr
+    step: Expr
+    body: list[Statement]
+
+
+@dataclass(eq=False)
+class Repeat:
+    test: list[Statement]
+    condition: Expr
+    body: list[Statement]
+
+
+@dataclass(eq=False)
+class Branch:
+    condition: Expr
+    if_true: list[Statement]
+    if_false: list[Statement]
+
+
+Statement: TypeAlias = Stage | Assign | Check | Log | Loop | Repeat | Branch
+
+
+def nested(statement: Statement) -> tuple[list[Statement], ...]:
+    match statement:
+        case Loop():
+            return (statement.body,)
+        case Repeat():
+            return statement.test, statement.body
+        case Branch():
+            return statement.if_true, statement.if_false
+    return ()
+
+
+def statements(body: list[Statement]) -> Iterator[Statement]:
+    for statement in body:
+        yield statement
+        for inner in nested(statement):
+            yield from statements(inner)
+
+
+def stages(body: list[Statement]) -> list[Stage]:
+    return [statement for statement in statements(body) if isinstance(statement, Stage)]
+
+
+def replace_stages(body: list[Statement], replacement: Callable[[Stage], list[Statement]]) -> None:
+    for statement in body:
+        for inner in nested(statement):
+            replace_stages(inner, replacement)
+    body[:] = [new for old in body for new in (replacement(old) if isinstance(old, Stage) else [old])]
+
+
+def expressions(statement: Statement) -> tuple[Expr, ...]:
+    """Those that the statement itself evaluates."""
+    match statement:
+        case Stage():
+            return (statement.value, *statement.sink.scalars)
+        case Assign():
+            return tuple(statement.values.values())
+        case Check():
+            return statement.index, statement.limit
+        case Loop():
+            return statement.start, statement.stop, statement.step
+        case Repeat() | Branch():
+            return (statement.condition,)
+    return ()
+
+
+def inputs(node: Expr) -> tuple[Expr, ...]:
+    """The operands, and the scalars that say where memory is."""
+    if isinstance(node, Read):
+        return (*node.operands, *node.access.scalars)
+    if isinstance(node, Pick):
+        return (*node.operands, *node.extents, *(stride.word for stride in node.strides if stride.word))
+    return node.operands
+
+
+def postorder(roots: Iterable[Expr], children: Callable[[Expr], Iterable[Expr]] = inputs) -> list[Expr]:
+    """Each node once, after its children. No recursion: an unrolled loop makes a very deep expression."""
+    ordered: list[Expr] = []
+    seen: set[Expr] = set()
+    stack = [(root, False) for root in roots][::-1]
+    while stack:
+        node, expanded = stack.pop()
+        if expanded:
+            ordered.append(node)
+        elif node not in seen:
+            seen.add(node)
+            stack.append((node, True))
+            stack.extend([(child, False) for child in children(node)][::-1])
+    return ordered
+
+
+def varying(root: Expr) -> list[Expr]:
+    """The nodes that depend on the box, operands first."""
+    return [node for node in postorder([root], lambda node: node.operands if node.axes else ()) if node.axes]
+
+
+def rewrite(root: Expr, change: Callable[[Expr, Expr], Expr]) -> Expr:
+    """Rebuilds the varying nodes from the leaves up; `change` gets each node and its copy on new operands."""
+    new: dict[Expr, Expr] = {}
+    for node in varying(root):
+        new[node] = change(node, replace(node, operands=tuple(new.get(each, each) for each in node.operands)))
+    return new.get(root, root)
+
+
+def integer(number: int) -> Literal:
+    wrapped = number % (1 << 64)
+    return Literal(INT64, wrapped.to_bytes(8, sys.byteorder))
+
+
+def known(expr: Expr) -> int | None:
+    return int.from_bytes(expr.data, sys.byteorder, signed=True) if isinstance(expr, Literal) else None
+
+
+def index_arithmetic(function: str, x: Expr, y: Expr | int) -> Expr:
+    return Compute(INT64, function, operands=(x, integer(y) if isinstance(y, int) else y))
+
+
+def plus(x: Expr, y: Expr | int) -> Expr:
+    y = integer(y) if isinstance(y, int) else y
+    a, b = known(x), known(y)
+    if a is not None and b is not None:
+        return integer(a + b)
+    return x if b == 0 else y if a == 0 else index_arithmetic("add", x, y)
+
+
+def times(x: Expr, factor: Stride | int) -> Expr:
+    scale, word = Stride(factor) if isinstance(factor, int) else factor
+    number = known(x)
+    if number is not None or scale == 0:
+        x = integer((number or 0) * scale)
+    elif scale != 1:
+        x = index_arithmetic("multiply", x, scale)
+    return x if word is None or known(x) == 0 else index_arithmetic("multiply", x, word)
