@@ -1,1 +1,68 @@
-"""Rearrange any tensor at the speed of a memory copy, on CPUs and NVIDIA GPUs."""
+"""Rearrange any tensor at the speed of a memory copy, on CPUs and NVIDIA GPUs.
+
+The names in `__all__`, and those of `permutile.language.__all__`, are public. Everything else is private.
+"""
+
+from permutile.api import (
+    PermutePlan,
+    arange,
+    contiguous,
+    copy,
+    elementwise,
+    empty,
+    fill,
+    full,
+    ones,
+    permute,
+    rearrange,
+    zeros,
+)
+from permutile.arrays import DeviceArray, view
+from permutile.errors import (
+    ArgumentError,
+    BoundsError,
+    CompileError,
+    DeviceError,
+    PermutileError,
+    PreconditionError,
+    UnsupportedError,
+)
+from permutile.kernel import kernel, partition
+from permutile.language.interpreter import interpret
+from permutile.runtime.counters import cache_info
+from permutile.runtime.cuda import stream, synchronize
+from permutile.runtime.threads import get_num_threads, set_num_threads
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "ArgumentError",
+    "BoundsError",
+    "CompileError",
+    "DeviceArray",
+    "DeviceError",
+    "PermutePlan",
+    "PermutileError",
+    "PreconditionError",
+    "UnsupportedError",
+    "arange",
+    "cache_info",
+    "contiguous",
+    "copy",
+    "elementwise",
+    "empty",
+    "fill",
+    "full",
+    "get_num_threads",
+    "interpret",
+    "kernel",
+    "ones",
+    "partition",
+    "permute",
+    "rearrange",
+    "set_num_threads",
+    "stream",
+    "synchronize",
+    "view",
+    "zeros",
+]

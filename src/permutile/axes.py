@@ -11,6 +11,7 @@ from permutile.errors import ArgumentError, BoundsError, UnsupportedError
 from permutile.view import Shape, View
 
 MAX_RANK = 64  # NumPy's limit, so that every result can be a NumPy array
+_ONLY_INT = frozenset({int})
 
 
 def as_integer(value: Any) -> int:
@@ -20,8 +21,12 @@ def as_integer(value: Any) -> int:
     return operator.index(value)
 
 
-def _as_integers(values: Any) -> Shape | None:
+def as_integers(values: Any) -> Shape | None:
     """One integer or a sequence of them as a tuple; None for anything else."""
+    if type(values) is tuple and _ONLY_INT.issuperset(
+        map(type, values)
+    ):  # what warm calls nearly always pass
+        return values
     try:
         if not hasattr(values, "__len__") or getattr(values, "ndim", 1) == 0:
             return (as_integer(values),)
@@ -31,7 +36,7 @@ def _as_integers(values: Any) -> Shape | None:
 
 
 def normalise_shape(shape: Any) -> Shape:
-    extents = _as_integers(shape)
+    extents = as_integers(shape)
     if extents is None:
         raise ArgumentError(f"shape {shape!r} must be an integer or a sequence of integers")
     if any(extent < 0 for extent in extents):
@@ -46,7 +51,7 @@ def normalise_axes(axes: Any, shape: Sequence[int]) -> Shape:
     rank = len(shape)
     if axes is None:
         return tuple(range(rank - 1, -1, -1))
-    given = _as_integers(axes)
+    given = as_integers(axes)
     if given is None:
         problem = "they must be a sequence of integers"
     elif len(given) != rank:

@@ -1,0 +1,117 @@
+"""The kernel that a permutation of contiguous arrays gets, and an account of it for a person."""
+
+import math
+from typing import Any, NamedTuple
+
+from permutile.arrays import as_device
+from permutile.axes import inverse_axes, normalise_axes, normalise_shape, pick, transpose
+from permutile.dtypes import DType, as_dtype
+from permutile.errors import DeviceError
+from permutile.kernel import CompiledKernel, Launch
+from permutile.layout import kernels
+from permutile.layout.canonical import memory_order, simplify_move
+from permutile.layout.move import Move
+from permutile.layout.results import check_size
+from permutile.layout.tasks import kernel_arguments, prepare_launch
+from permutile.runtime.backends import backend_for
+from permutile.runtime.host import named_target
+from permutile.targets import Target
+from permutile.view import Shape, View, dense_strides
+
+ABSENT_GPU = "sm_90"  # what `explain` describes on a machine that has none
+
+
+class Problem(NamedTuple):
+    shape: Shape
+    axes: Shape
+    dtype: DType
+    device: str
+
+    def views(self) -> tuple[View, View]:
+        """The output and the permuted input, contiguous and at an aligned address that nothing reads."""
+        check_size(self.shape, self.dtype)
+        output, source = (
+            View(0, shape, dense_strides(shape, self.dtype.itemsize), self.dtype, self.device)
+            for shape in (pick(self.shape, self.axes), self.shape)
+        )
+        return output, transpose(source, self.axes)
+
+
+class KernelChoice(NamedTuple):
+    """Identifies the kernel of a plan."""
+
+    target: str  # LLVM's name for the processor
+    strategy: str
+    tile_shape: Shape  # in words, along the simplified output's axes
+    vector_bytes: int
+    index_bits: int
+
+
+class Choice(NamedTuple):
+    problem: Problem
+    kernel: KernelChoice
+    source: View | None = None  # simplified, in the output's order of axes; None if there is nothing to move
+    code: Launch | CompiledKernel | None = None  # held so that it stays loaded
+
+    def report(self) -> str:
+        (shape, axes, dtype, device), kernel = self.problem, self.kernel
+        rows = {
+            "problem": _permutation(str(dtype), shape, axes),
+            "size": f"{math.prod(shape) * dtype.itemsize:,} bytes",
+            "target": f"{kernel.target} ({device})",
+            "strategy": kernel.strategy,
+        }
+        if self.source is not None:
+            moved, word, order = self.source.shape, self.source.dtype.itemsize, memory_order(self.source)
+            tiles = math.prod(
+                -(-extent // step) for extent, step in zip(moved, kernel.tile_shape, strict=True)
+            )
+            rows |= {
+                "simplified": _permutation(f"{word}-byte words", pick(moved, order), inverse_axes(order)),
+                "tile": f"{kernel.tile_shape} of the output, {math.prod(kernel.tile_shape) * word:,} bytes",
+                "tiles": f"{tiles:,}",
+                "vectors": f"{kernel.vector_bytes} bytes",
+                "indices": f"{kernel.index_bits} bits",
+            }
+        return "\n".join(f"{name:<12}{text}" for name, text in rows.items())
+
+
+def _permutation(elements: str, shape: Shape, axes: Shape) -> str:
+    return f"{elements} {shape} -> {pick(shape, axes)} by axes {axes}"
+
+
+def choose(problem: Problem, task: Move, absent: Target | None = None) -> Choice:
+    """Compiles the kernel; or, for an `absent` target, only generates it."""
+    target = absent or backend_for(problem.device).target
+    output, source = problem.views()
+    if not output.nbytes:
+        return Choice(problem, KernelChoice(target.name, "nothing to move", (), 0, 0))
+    simple = simplify_move([output, source], target)
+    code: Launch | CompiledKernel
+    if absent is None:
+        arguments = kernel_arguments(simple, target)
+        code = prepare_launch(kernels.move, arguments, task.hints_for(output, simple[0]))
+    else:
+        arguments = kernel_arguments([view._replace(device="cpu") for view in simple], target)
+        code = kernels.move.inspect(arguments, {}, target.name, library=True)
+    assert code.schedule is not None and code.variant is not None, "the grid is not empty"
+    strategy, vector_bytes = code.schedule.strategy, code.schedule.vector_bytes
+    kernel = KernelChoice(
+        target.name, strategy, arguments[0].tile_shape, vector_bytes, code.variant.index_bits
+    )
+    return Choice(problem, kernel, simple[1], code)
+
+
+def explain(shape: Any, axes: Any, dtype: Any, device: Any) -> str:
+    """What printing a plan shows. It needs no GPU to describe the choice for "cuda"."""
+    extents = normalise_shape(shape)
+    problem = Problem(extents, normalise_axes(axes, extents), as_dtype(dtype), "cpu")
+    try:
+        problem = problem._replace(device=as_device(device))
+    except DeviceError:
+        if device != "cuda":
+            raise
+        return choose(
+            problem._replace(device="cuda, not present here"), Move(), named_target(ABSENT_GPU)
+        ).report()
+    return choose(problem, Move()).report()

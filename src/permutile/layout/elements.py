@@ -1,0 +1,67 @@
+"""Turns a caller's value into the bytes of one element."""
+
+import functools
+from typing import Any
+
+import numpy as np
+
+from permutile.arrays import adapter_of, borrow
+from permutile.arrays.host import NumpyArray
+from permutile.dtypes import DType, kind
+from permutile.errors import ArgumentError, PermutileError
+from permutile.language import numbers
+from permutile.layout.copies import copy
+from permutile.layout.move import check_cast
+
+CASTS_KEPT = 256  # a cast by the language's rules takes ten microseconds, and programs use few values
+
+
+def held(value: Any) -> NumpyArray:
+    """A single value as a NumPy array of rank 0, with its bits unchanged."""
+    if isinstance(value, int | float | complex | str | bytes | np.generic):
+        return np.asarray(value)
+    if adapter_of(value) is None:
+        raise ArgumentError(f"expected a single number, string or NumPy scalar, not {type(value).__name__}")
+    view = borrow(value).view
+    if view.shape:
+        raise ArgumentError(
+            f"expected a single value, not an array of shape {view.shape}: pt.copy broadcasts"
+        )
+    element: NumpyArray = (
+        value if type(value) is np.ndarray else copy(value, np.empty((), view.dtype), None, None)
+    )
+    return element
+
+
+def element_bytes(value: Any, dtype: DType) -> bytes:
+    """Numbers convert as the language's casts do, and all else as NumPy assigns it."""
+    try:
+        if isinstance(value, tuple) and dtype.names:
+            return _assigned(value, dtype)
+        if isinstance(value, int) and dtype.kind in "iu":
+            return np.array(value, dtype).tobytes()  # which refuses one that does not fit
+        element = held(value)
+        if element.dtype.hasobject:  # an integer of over 64 bits
+            element = np.asarray(float(value))
+        if element.dtype == dtype:
+            return element.tobytes()
+        return _converted(element.tobytes(), element.dtype, dtype)
+    except PermutileError:
+        raise
+    except (TypeError, ValueError, OverflowError) as error:
+        raise ArgumentError(f"the value is not an element of {dtype}: {error}") from None
+
+
+@functools.lru_cache(CASTS_KEPT)
+def _converted(data: bytes, source: DType, target: DType) -> bytes:
+    element = np.ndarray((), source, data)
+    if kind(target) == "opaque":
+        return _assigned(element, target)
+    check_cast(source, target)
+    return numbers.cast(element, target).tobytes()
+
+
+def _assigned(value: Any, dtype: DType) -> bytes:
+    element = np.zeros((), dtype)
+    element[()] = value
+    return element.tobytes()

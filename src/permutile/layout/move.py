@@ -1,0 +1,74 @@
+"""The task of copying one view to another: their bits, or their values where the dtypes differ."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from permutile.arrays import as_numpy
+from permutile.axes import broadcast, merge
+from permutile.dtypes import DType, kind
+from permutile.errors import UnsupportedError
+from permutile.layout import handoff, kernels
+from permutile.layout.canonical import simplify, simplify_move
+from permutile.layout.tasks import Step, Task, is_output, kernel_arguments, prepare_launch, rebased
+from permutile.lower.launch import Hints
+from permutile.targets import Target
+from permutile.view import View
+
+# What checking and borrowing its arrays adds to a call that is not warm.
+COLD_CALL_SECONDS = 30e-6
+
+
+class Move(Task):
+    """`hints` may have a `block_order`, which names axes of the output."""
+
+    def __init__(self, hints: Hints | None = None, *, may_delegate: bool = False) -> None:
+        self.hints, self.may_delegate = hints, may_delegate
+        self.key = ("move", hints)
+
+    def prepare(self, views: Sequence[View], target: Target) -> Step:
+        output, source = views
+        if is_output(source, output):
+            return _stay
+        simple = simplify_move(views, target) if source.dtype == output.dtype else simplify(views)
+        hints = self.hints_for(output, simple[0])
+        launch = prepare_launch(kernels.move, kernel_arguments(simple, target), hints)
+        return rebased(launch, views, dict(enumerate(simple)))
+
+    def delegate(self, views: Sequence[View]) -> bool:
+        output, source = views
+        on_host = output.device == "cpu" and source.dtype == output.dtype
+        if not (self.may_delegate and on_host and handoff.is_allowed(output.nbytes)):
+            return False
+        to, origin = map(as_numpy, merge([output, broadcast(source, output.shape)]))
+        return handoff.copy(to, origin, (output[1:], source[1:]), COLD_CALL_SECONDS)
+
+    def hints_for(self, output: View, simple: View) -> Hints | None:
+        """Carries the block order over to the simplified axes: each goes where the first of its parts is."""
+        if self.hints is None or self.hints.block_order is None:
+            return self.hints
+        steps = [abs(output.strides[axis]) for axis in self.hints.block_order if output.shape[axis] > 1]
+        named = [sum(stride > step for stride in simple.strides[:-1]) for step in steps]
+        return replace(self.hints, block_order=tuple(dict.fromkeys([*named, *range(len(simple.shape))])))
+
+
+MOVE = Move(may_delegate=True)
+
+
+def check_cast(source: DType, target: DType) -> None:
+    if source == target:
+        return
+    for dtype in (source, target):
+        if kind(dtype) == "opaque":
+            raise UnsupportedError(
+                f"cannot cast {source} to {target}: {dtype} can be moved, but not converted"
+            )
+    if kind(source) == "complex" and kind(target) not in ("complex", "bool"):
+        raise UnsupportedError(
+            f"cannot cast {source} to {target}: a complex number would lose its imaginary part. "
+            "Use elementwise with tl.real or tl.abs"
+        )
+
+
+def _stay(pointers: Sequence[int], scalars: Sequence[Any], stream: int) -> None:
+    """Every element is in its place already."""

@@ -1,0 +1,79 @@
+"""einops patterns. einops itself parses them, by running on a stand-in that notes what is done to it."""
+
+import functools
+from collections.abc import Mapping
+from typing import Any, NamedTuple, Self
+
+from permutile.axes import as_integer, normalise_shape, pick
+from permutile.errors import ArgumentError
+from permutile.view import Shape
+
+RECIPES_KEPT = 1024  # as many as einops keeps of its own
+
+
+class Recipe(NamedTuple):
+    """`x.reshape(split).transpose(axes).reshape(final)`, where the first only splits and the last only joins.
+
+    A split is a view under any strides. So the input is split, the output is split likewise, and one move
+    between the two does it all.
+    """
+
+    split: Shape
+    axes: Shape
+    final: Shape
+
+
+def recipe(pattern: str, shape: Shape, sizes: Mapping[str, Any]) -> Recipe:
+    if not isinstance(pattern, str):
+        raise ArgumentError(f"a pattern is a string such as 'h w c -> c h w', not {pattern!r}")
+    try:
+        lengths = tuple([(name, as_integer(size)) for name, size in sizes.items()])
+    except TypeError:
+        raise ArgumentError(f"the sizes of axes must be integers: {dict(sizes)}") from None
+    return _parse(pattern, tuple(shape), lengths)
+
+
+@functools.lru_cache(RECIPES_KEPT)
+def _parse(pattern: str, shape: Shape, lengths: tuple[tuple[str, int], ...]) -> Recipe:
+    from einops import EinopsError, array_api
+
+    call = f'Error while processing rearrange-reduction pattern "{pattern}" for shape {shape}'
+    if pattern.count("->") != 1:
+        raise ArgumentError(f"{call}: it needs exactly one '->'")
+    if any(length < 0 for _, length in lengths):
+        raise ArgumentError(f"{call}: a size is negative in {dict(lengths)}")
+    recorder = _Recorder(shape)
+    try:
+        array_api.rearrange(recorder, pattern, **dict(lengths))
+    except EinopsError as error:
+        raise ArgumentError(str(error).strip()) from None
+    except ZeroDivisionError:
+        raise ArgumentError(f"{call}: no size can be inferred beside a size of 0") from None
+    except TypeError:
+        raise ArgumentError(f"{call}: einops reserves one of the names in {dict(lengths)}") from None
+    return recorder.recipe()
+
+
+class _Recorder:
+    """Just enough of an array, and of its namespace, for `einops.array_api.rearrange`."""
+
+    def __init__(self, shape: Shape) -> None:
+        self.shape = shape
+        self.ndim = len(shape)
+        self._split = shape
+        self._axes = tuple(range(len(shape)))
+
+    def __array_namespace__(self) -> Self:
+        return self
+
+    def reshape(self, _: Self, shape: Shape) -> Self:
+        self.shape = tuple(shape)
+        return self
+
+    def permute_dims(self, _: Self, axes: Shape) -> Self:
+        self._split, self._axes = self.shape, tuple(axes)
+        self.shape = pick(self.shape, axes)
+        return self
+
+    def recipe(self) -> Recipe:
+        return Recipe(self._split, self._axes, normalise_shape(self.shape))

@@ -1,0 +1,145 @@
+"""A permutation that is checked and compiled ahead of its calls."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, replace
+from typing import Any, NamedTuple, Self
+
+from numpy import ndarray
+
+from permutile.arrays import Operand, as_device, borrow
+from permutile.axes import inverse_axes, normalise_axes, normalise_shape, pick, transpose
+from permutile.dtypes import DType, as_dtype
+from permutile.errors import ArgumentError
+from permutile.kernel.options import check_block_order, parse_hints
+from permutile.layout import numpy_moves
+from permutile.layout.choice import KernelChoice, Problem, choose
+from permutile.layout.execute import execute
+from permutile.layout.move import Move
+from permutile.layout.results import Result, destination
+from permutile.layout.warm import Call, replay
+from permutile.lower.launch import Hints
+from permutile.view import Shape
+
+
+class Guarantee(NamedTuple):
+    """What a plan promises about its results."""
+
+    bit_exact: bool
+    deterministic: bool
+
+
+class Plan:
+    """`permutile.PermutePlan` for arrays that have memory to lend."""
+
+    def __init__(
+        self,
+        shape: Any,
+        axes: Any,
+        dtype: Any,
+        *,
+        device: Any = "cpu",
+        hints: Mapping[str, Any] | None = None,
+    ) -> None:
+        extents = normalise_shape(shape)
+        self._problem = Problem(extents, normalise_axes(axes, extents), as_dtype(dtype), as_device(device))
+        self._hints = parse_hints(hints)
+        check_block_order("PermutePlan", self._hints, len(extents))
+        self._task = Move(None if self._hints == Hints() else self._hints)
+        self._request = ("plan", *self._problem, self._task.hints)
+        self._choice = choose(self._problem, self._task)
+
+    @property
+    def shape(self) -> Shape:
+        """That of the input."""
+        return self._problem.shape
+
+    @property
+    def axes(self) -> Shape:
+        """Output axis `d` is input axis `axes[d]`. None is negative."""
+        return self._problem.axes
+
+    @property
+    def dtype(self) -> DType:
+        return self._problem.dtype
+
+    @property
+    def device(self) -> str:
+        """Either "cpu" or "cuda:N"."""
+        return self._problem.device
+
+    @property
+    def output_shape(self) -> Shape:
+        return pick(self.shape, self.axes)
+
+    @property
+    def workspace_size(self) -> int:
+        """The bytes that a caller must supply: none."""
+        return 0
+
+    @property
+    def kernel(self) -> KernelChoice:
+        """The choice for contiguous, aligned arrays."""
+        return self._choice.kernel
+
+    @property
+    def guarantee(self) -> Guarantee:
+        """Every element's bits are copied once, whatever the kernel."""
+        return Guarantee(bit_exact=True, deterministic=True)
+
+    def __call__(self, x: Any, out: Any = None) -> Any:
+        shape, axes, dtype, device = self._problem
+        if type(x) is ndarray and x.shape == shape and x.dtype == dtype and device == "cpu":
+            done = numpy_moves.copy(x.transpose(axes), out, self._task)
+            if done is not None:
+                return done
+        if (done := replay(self._request, (x,), out)) is not None:
+            return done
+        source, result = self._accept(x)
+        return execute(self._task, destination(result, out), [source], Call(self._request, (x,)))
+
+    def check(self, x: Any, out: Any = None) -> None:
+        _, result = self._accept(x)
+        if out is not None:
+            destination(result, out)
+
+    def inverse(self) -> Self:
+        """The plan that undoes this one, which is also its gradient."""
+        hints = asdict(replace(self._hints, block_order=None))  # that order named this plan's axes
+        return type(self)(
+            self.output_shape, inverse_axes(self.axes), self.dtype, device=self.device, hints=hints
+        )
+
+    def _accept(self, x: Any) -> tuple[Operand, Result]:
+        source = borrow(x)
+        view = source.view
+        self._check_input(view.shape, view.dtype, view.device)
+        result = Result(source.adapter, self.output_shape, view.dtype, view.device)
+        return source._replace(view=transpose(view, self.axes)), result
+
+    def _check_input(self, shape: Shape, dtype: DType, device: str) -> None:
+        facts = {"shape": (shape, self.shape), "dtype": (dtype, self.dtype), "device": (device, self.device)}
+        for name, (given, planned) in facts.items():
+            if given != planned:
+                raise ArgumentError(f"the input has {name} {given}, but the plan is for {name} {planned}")
+
+    def __getstate__(self) -> tuple[Any, ...]:
+        """The problem alone: whoever unpickles it chooses and compiles for their own machine."""
+        return *self._problem, asdict(self._hints)
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        shape, axes, dtype, device, hints = state
+        Plan.__init__(self, shape, axes, dtype, device=device, hints=hints)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Plan) and self._request == other._request
+
+    def __hash__(self) -> int:
+        return hash(self._request)
+
+    def __repr__(self) -> str:
+        hints = {name: value for name, value in asdict(self._hints).items() if value is not None}
+        options = f"device={self.device!r}" + (f", hints={hints}" if hints else "")
+        return f"{type(self).__name__}({self.shape}, {self.axes}, {str(self.dtype)!r}, {options})"
+
+    def __str__(self) -> str:
+        return self._choice.report()
