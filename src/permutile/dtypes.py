@@ -15,6 +15,7 @@ FLOAT32: DType = np.dtype(np.float32)
 FLOAT64: DType = np.dtype(np.float64)
 
 FLOAT8_NAMES = ("float8_e4m3fn", "float8_e5m2")
+QUANTISED_PREFIXES = ("qint", "quint")  # of torch's names
 
 _ML_DTYPES_PREFIXES = ("bfloat", "bcomplex", "complex32", "float8_", "float6_", "float4_")
 _ML_DTYPES_INTEGERS = ("int1", "int2", "int4", "uint1", "uint2", "uint4")
@@ -80,7 +81,7 @@ def _lookup(spec: Any) -> DType | None:
 def _from_torch(spec: Any) -> DType:
     """A type that only torch has becomes an opaque record, whose one field has torch's name for it."""
     name = str(spec).removeprefix("torch.")
-    if name.startswith(("qint", "quint")):
+    if name.startswith(QUANTISED_PREFIXES):
         raise UnsupportedError(
             f"{spec} is quantised: its values need a scale. Dequantise it, or use int_repr()"
         )

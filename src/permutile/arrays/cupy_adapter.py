@@ -1,6 +1,7 @@
 """CuPy arrays."""
 
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import cupy
@@ -21,16 +22,20 @@ class _RawStream:
         return 0, self.handle
 
 
-def _on_launch_stream() -> AbstractContextManager[object]:
+@contextmanager
+def _on_launch_stream() -> Iterator[None]:
     """CuPy must allocate for the stream of `pt.stream`: memory freed on another may still be in use there."""
-    handle = cuda.override()
-    if handle is None:
-        return nullcontext()
+    handle, current = cuda.override(), cupy.cuda.get_current_stream()
+    if handle is None or handle == current.ptr:
+        yield
+        return
     wrap = getattr(cupy.cuda.Stream, "from_external", None)  # new in CuPy 14, where ExternalStream warns
-    stream: AbstractContextManager[object] = (
-        wrap(_RawStream(handle)) if wrap else cupy.cuda.ExternalStream(handle)
-    )
-    return stream
+    # Leaving a `with` block of CuPy's would forget a stream that the caller has chosen with `use`.
+    (wrap(_RawStream(handle)) if wrap else cupy.cuda.ExternalStream(handle)).use()
+    try:
+        yield
+    finally:
+        current.use()
 
 
 def _can_hold(rank: int, dtype: DType, device: str) -> bool:

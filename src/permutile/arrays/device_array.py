@@ -26,6 +26,7 @@ class _Memory:
         self.allocation = cuda.allocate(nbytes, device)
         # None for the default stream. Any other may be gone by the next use, so it leaves an event.
         self.last_use: cuda.Event | None = None
+        self.used_on(cuda.override() or DEFAULT_STREAM)  # an allocation is queued like any other work
 
     def order_before(self, stream: int) -> None:
         if cuda.is_capturing(self.device, stream):

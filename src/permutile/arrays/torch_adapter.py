@@ -1,7 +1,7 @@
 """torch tensors, read directly: DLPack would drop the negative bit without a word."""
 
 from contextlib import AbstractContextManager, nullcontext
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 import torch
@@ -10,7 +10,7 @@ from torch.autograd import forward_ad
 from permutile.arrays.adapter import Adapter, Allocator, Operand, Signature
 from permutile.arrays.device_array import plain_empty
 from permutile.arrays.devices import ordinal
-from permutile.dtypes import DType, as_dtype
+from permutile.dtypes import QUANTISED_PREFIXES, DType, as_dtype
 from permutile.errors import ArgumentError, UnsupportedError
 from permutile.runtime import cuda
 from permutile.view import Shape, View, dense_strides
@@ -20,11 +20,12 @@ _ordinal = cache(ordinal)
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 
 
+@lru_cache
 def torch_dtype(dtype: DType) -> torch.dtype | None:
     """The inverse of `as_dtype`."""
-    name = dtype.names[0] if dtype.names else dtype.name
-    found = vars(torch).get(name.removeprefix("torch."))
-    if not isinstance(found, torch.dtype) or name.removeprefix("torch.").startswith(("qint", "quint")):
+    name = (dtype.names[0] if dtype.names else dtype.name).removeprefix("torch.")
+    found = vars(torch).get(name)
+    if not isinstance(found, torch.dtype) or name.startswith(QUANTISED_PREFIXES):
         return None
     return found if _dtype_of(found) == dtype else None
 
@@ -69,17 +70,16 @@ def _check_lendable(tensor: torch.Tensor) -> None:
         raise UnsupportedError(f"a {type(tensor).__name__} does not keep its values as a plain tensor does")
 
 
-def _view_of(tensor: torch.Tensor) -> View:
+def _layout_of(tensor: torch.Tensor) -> View:
+    """Its view, as if it began at address 0."""
     dtype = _dtype_of(tensor.dtype)
     strides = tuple([stride * dtype.itemsize for stride in tensor.stride()])
     view = View(0, tuple(tensor.shape), strides, dtype, "cpu" if tensor.is_cpu else str(tensor.device))
-    # Sharded training shrinks storage under its tensors.
-    if (
-        tensor.numel()
-        and tensor.storage_offset() * dtype.itemsize + view.span()[1] > tensor.untyped_storage().nbytes()
-    ):
+    # Sharded training shrinks the storage under its tensors.
+    room = tensor.untyped_storage().nbytes() - tensor.storage_offset() * dtype.itemsize
+    if view.nbytes and (view.span()[1] > room or not tensor.data_ptr()):
         raise ArgumentError(f"the storage of this tensor is too small for its shape {view.shape}")
-    return view._replace(pointer=tensor.data_ptr())
+    return view
 
 
 def _on_launch_stream(device: str) -> AbstractContextManager[object]:
@@ -92,29 +92,19 @@ def _on_launch_stream(device: str) -> AbstractContextManager[object]:
     )
 
 
-def _placement(dtype: DType, device: str) -> dict[str, Any] | None:
-    """The arguments of torch's factories, if it can hold such a tensor."""
-    own_dtype = torch_dtype(dtype)
-    if own_dtype is None or (device != "cpu" and not torch.backends.cuda.is_built()):
-        return None
-    return {"dtype": own_dtype, "device": torch.device(device)}
-
-
 class TorchAdapter(Adapter):
     has_current_stream = True
 
     def borrow(self, tensor: torch.Tensor, write: bool) -> Operand:
         _check_lendable(tensor)
-        if tensor.is_conj() or tensor.is_neg() or tensor._is_zerotensor():
+        view = _layout_of(tensor)
+        if tensor.is_conj() or tensor.is_neg():
             if write:
-                raise ArgumentError(
-                    "the output has torch's conjugate or negative bit, so its memory is not its values"
-                )
-            with _on_launch_stream("cpu" if tensor.is_cpu else str(tensor.device)):
-                tensor = tensor.clone()
-        view = _view_of(tensor)
+                raise ArgumentError("the output has torch's conjugate or negative bit: resolve it first")
+            with _on_launch_stream(view.device):  # the whole span, so that the strides still hold
+                tensor = tensor.as_strided((view.span()[1] // view.dtype.itemsize,), (1,)).clone()
         stream = None if tensor.is_cpu else torch._C._cuda_getCurrentRawStream(tensor.get_device())
-        return Operand(view, tensor, self, stream)
+        return Operand(view._replace(pointer=tensor.data_ptr()), tensor, self, stream)
 
     def empty(self, shape: Shape, dtype: DType, device: str, order: str = "C") -> Any:
         allocate = self.allocator(shape, dtype, device, order)
@@ -137,11 +127,14 @@ class TorchAdapter(Adapter):
         return (key, pointer) if pointer else None
 
     def allocator(self, shape: Shape, dtype: DType, device: str, order: str = "C") -> Allocator | None:
-        placement = _placement(dtype, device)
-        if placement is None:
+        own_dtype = torch_dtype(dtype)
+        if own_dtype is None or (device != "cpu" and not torch.backends.cuda.is_built()):
             return None
-        strides = dense_strides(shape, 1, order)
-        own_dtype, own_device, empty_strided = placement["dtype"], placement["device"], torch.empty_strided
+        strides, own_device, empty_strided = (
+            dense_strides(shape, 1, order),
+            torch.device(device),
+            torch.empty_strided,
+        )
 
         def allocate() -> tuple[torch.Tensor, int]:
             tensor = empty_strided(shape, strides, dtype=own_dtype, device=own_device)

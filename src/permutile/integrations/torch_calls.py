@@ -89,8 +89,7 @@ def _result_dtype(x: torch.Tensor, spec: Any) -> torch.dtype:
         raise UnsupportedError(
             f"torch has no dtype {as_dtype(spec)}, so it cannot differentiate or trace this cast"
         )
-    if x.is_complex() and not dtype.is_complex:
-        raise UnsupportedError(f"a cast from {x.dtype} to {dtype} would drop the imaginary part")
+    layout.check_cast(as_dtype(x.dtype), as_dtype(dtype))
     return dtype
 
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from permutile.errors import DeviceError
 from permutile.view import Shape
 
-_VERSION = (0, 3)  # of the header that the structures below were checked against
+_VERSION = (0, 3)  # the structures below are the same in 0.4
 _METADATA_QUERY = 1
 _INTERNAL_ERROR = 13
 
