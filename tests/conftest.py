@@ -17,7 +17,7 @@ def pytest_addoption(parser):
         "--devices",
         default=DEFAULT_DEVICES,
         help="where the `device` fixture runs tests: any of cpu, emulated (the CUDA schedule on the host), "
-        f"cuda and aarch64 (under qemu). Default: {DEFAULT_DEVICES}",
+        f"cuda, aarch64 (under qemu) and ptxas (emulated, and also assembled). Default: {DEFAULT_DEVICES}",
     )
 
 

@@ -2,15 +2,15 @@
 
 import numpy as np
 import pytest
-from support.emulation.intrinsics import EmulatedIntrinsics, emulated_target
-from support.emulation.launch import run_both_ways
-from support.emulation.machine import EmulationError, load
-from support.memory import random_bits, view_of
 
 from permutile.codegen.builder import Module
 from permutile.codegen.cuda.intrinsics import GLOBAL
 from permutile.codegen.values import U32
 from permutile.lower.launch import Schedule
+from support.emulation.intrinsics import EmulatedIntrinsics, emulated_target
+from support.emulation.launch import run_both_ways
+from support.emulation.machine import EmulationError, load
+from support.memory import random_bits, view_of
 
 THREADS = 64
 BLOCKS = 3

@@ -2,12 +2,12 @@
 
 import numpy as np
 import pytest
-from support.memory import between_guard_pages, view_of
-from support.qemu.guest import GuestCrashed
 
 from permutile.codegen.builder import Module
 from permutile.codegen.values import I64, PTR
 from permutile.runtime import llvm
+from support.memory import between_guard_pages, view_of
+from support.qemu.guest import GuestCrashed
 
 pytestmark = pytest.mark.parametrize("device", ["aarch64"], indirect=True)
 

@@ -8,8 +8,9 @@ _SEGMENT = struct.Struct("<IIQQQQQQ")
 _SYMBOL_TABLE, _RELOCATIONS, _NO_BYTES = 2, 4, 8  # kinds of section
 _IN_MEMORY = 2  # a section's flag
 
-_ABSOLUTE_64, _RELATIVE_32, _PAGE, _BRANCHES = 257, 261, 275, (282, 283)
-_PAGE_OFFSET_SHIFTS = {277: 0, 278: 0, 284: 1, 285: 2, 286: 3, 299: 4}  # an add, then loads of 1 to 16 bytes
+# The relocations of the large code model.
+_ABSOLUTE_64, _BRANCHES = 257, (282, 283)
+_QUARTERS = {264: 0, 266: 16, 268: 32, 269: 48}  # which 16 bits of an address a movz or movk takes
 
 
 class _Section(NamedTuple):
@@ -60,15 +61,9 @@ def _relocate(image, offset, kind, address, place):
     if kind == _ABSOLUTE_64:
         struct.pack_into("<Q", image, offset, address)
         return
-    if kind == _RELATIVE_32:
-        bits = (address - place) % 2**32
-    elif kind == _PAGE:
-        pages = ((address >> 12) - (place >> 12)) % 2**21
-        bits = (pages & 3) << 29 | (pages >> 2) << 5
-    elif kind in _BRANCHES:
-        bits = ((address - place) >> 2) % 2**26
-    else:
-        bits = (address % 4096) >> _PAGE_OFFSET_SHIFTS[kind] << 10
+    bits = (
+        ((address - place) >> 2) % 2**26 if kind in _BRANCHES else (address >> _QUARTERS[kind]) % 2**16 << 5
+    )
     struct.pack_into("<I", image, offset, struct.unpack_from("<I", image, offset)[0] | bits)
 
 

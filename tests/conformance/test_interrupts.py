@@ -1,0 +1,105 @@
+"""Ctrl-C, while a call runs and at each step on the way there."""
+
+import concurrent.futures
+import os
+import signal
+import sys
+import threading
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import permutile as pt
+from permutile import language as tl
+from support.memory import assert_same_bits, random_bits
+from support.process import check_python
+
+PACKAGE = str(Path(pt.__file__).parent)
+
+
+@pt.kernel
+def churn(dst, turns):
+    state = tl.iota(dst.tile_shape, 0) + 1
+    for _ in range(turns):
+        state = state * state + 12345
+    dst.store(state | 1)
+
+
+def interrupt_a_long_launch():
+    """The whole launch would take many minutes. The signal comes once it has written something."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    pt.set_num_threads(3)
+    out = np.zeros(2**22, np.int64)
+
+    def interrupt():
+        while not out.any():
+            time.sleep(0.001)
+        os.kill(os.getpid(), signal.SIGINT)
+
+    threading.Thread(target=interrupt, daemon=True).start()
+    with pytest.raises(KeyboardInterrupt):
+        churn(pt.partition(out, (8,)), 10**6)
+    seen = out.copy()
+    time.sleep(0.2)  # for any thread still at work to show itself
+    assert_same_bits(out, seen)
+    assert out.any() and not out.all()
+
+    churn(pt.partition(out, (8,)), 0)
+    assert_same_bits(out, np.resize(np.arange(1, 9) | 1, out.size))
+
+
+def test_a_long_launch_stops_and_no_thread_writes_on():
+    """In a process of its own, where a stray signal cannot end the other tests."""
+    check_python(
+        "-c", f"import runpy; runpy.run_path({__file__!r})['interrupt_a_long_launch']()", timeout=120
+    )
+
+
+def interrupted_at_every_function(call):
+    """Python handles a signal on entering a function. This retries, stopping once at each of ours."""
+    met = set()
+
+    def tracer(frame, event, argument):
+        code = frame.f_code
+        finaliser = (
+            code.co_name == "__del__" or code.co_name == "<genexpr>"
+        )  # may run where Python drops errors
+        if code.co_filename.startswith(PACKAGE) and code not in met and not finaliser:
+            met.add(code)
+            raise KeyboardInterrupt
+
+    previous = sys.gettrace()
+    while True:
+        sys.settrace(tracer)
+        try:
+            return call(), len(met)
+        except KeyboardInterrupt:
+            pass
+        finally:
+            sys.settrace(previous)
+
+
+@pytest.mark.parametrize("kind", ["permute", "kernel"])
+def test_a_cold_call_can_be_interrupted_anywhere(kind):
+    @pt.kernel
+    def move(dst, x):
+        dst.store(x.permute((1, 0)).load_like(dst))
+
+    def transposed(x):
+        if kind == "permute":
+            return pt.permute(x)
+        move(pt.partition(out := np.empty(x.shape[::-1], x.dtype), (3, 11)), x)
+        return out
+
+    x, y = (random_bits((9000, 23), dtype) for dtype in ("V7", "V11"))  # no other test compiles for these
+    compiled = pt.cache_info().compiled
+    result, interruptions = interrupted_at_every_function(lambda: transposed(x))
+    assert interruptions > 100 and pt.cache_info().compiled > compiled
+    assert_same_bits(result, x.T)
+
+    # Another thread would wait for ever on any lock that this one had been left holding.
+    pool = concurrent.futures.ThreadPoolExecutor(1)
+    assert_same_bits(pool.submit(transposed, y).result(timeout=60), y.T)
+    pool.shutdown()

@@ -1,0 +1,31 @@
+"""The emulated GPU, with each kernel's real PTX also put through NVIDIA's assembler."""
+
+import dataclasses
+import os
+import shutil
+import subprocess
+
+from permutile.runtime import llvm
+from permutile.runtime.backends import generate
+from permutile.targets import cuda_target
+from support.emulation.backend import EmulatedBackend
+
+PTXAS = shutil.which("ptxas")
+CAPABILITIES = (90, 75, 80)  # taken in turn: each has conversions that the one below lacks
+
+
+def assemble(ptx, capability):
+    command = [PTXAS, f"--gpu-name=sm_{capability}", "--warning-as-error", "--output-file", os.devnull, "-"]
+    process = subprocess.run(command, input=ptx, capture_output=True, text=True, check=False)
+    assert process.returncode == 0, f"ptxas refuses the code for sm_{capability}: {process.stderr}"
+
+
+class AssembledBackend(EmulatedBackend):
+    assembled = 0
+
+    def generate(self, variant):
+        target = cuda_target(CAPABILITIES[self.assembled % len(CAPABILITIES)])
+        text, _ = generate(dataclasses.replace(variant, target=target))
+        assemble(llvm.assembly(text, target), target.capability)
+        self.assembled += 1
+        return super().generate(variant)

@@ -1,0 +1,5 @@
+import typer
+
+from support.fuzz.command import main
+
+typer.run(main)

@@ -1,0 +1,115 @@
+"""Classes of shapes and strides, from which each case draws its own."""
+
+import math
+
+import numpy as np
+
+from permutile.view import View
+
+_SMALL_EXTENTS = (
+    1,
+    2,
+    2,
+    3,
+    3,
+    3,
+    4,
+    4,
+    5,
+    6,
+    7,
+    8,
+    9,
+    12,
+    15,
+    16,
+    17,
+    24,
+    31,
+    32,
+    33,
+    48,
+    63,
+    64,
+    65,
+    100,
+    129,
+)
+_STEPS = (1, 1, 1, 1, 1, 1, 1, -1, -1, 2, -2, 3)
+_LONG_PADDING = range(5, 24)  # in elements; a stride this long is never compiled in
+_TILE_EXTENTS = (1, 2, 3, 4, 5, 7, 8, 12, 16, 17, 24, 32, 33, 64, 100, 128)
+
+RARELY = 1 / 128  # a case is this often large enough for several threads
+LARGE = 24  # times as long, along one axis
+
+
+def _fitting(rng, choices, count, volume):
+    extents = []
+    for _ in range(count):
+        extents.append(rng.choice([n for n in choices if n * math.prod(extents) <= volume]))
+    rng.shuffle(extents)
+    return extents
+
+
+def draw_tile(rng, rank, volume=2048):
+    return tuple(_fitting(rng, _TILE_EXTENTS, rank, volume))
+
+
+class Shapes:
+    """For each axis, the extents that it may have."""
+
+    def __init__(self, choices):
+        self.choices = choices
+
+    @classmethod
+    def for_library(cls, rng):
+        """The planner compiles short axes in. So all are fixed, but for one that is long."""
+        rank = rng.choice((1, 2, 2, 2, 3, 3, 3, 4, 4, 5, 6))
+        choices = [[extent] for extent in _fitting(rng, _SMALL_EXTENTS, rank - 1, rng.choice((12, 130, 400)))]
+        least = rng.choice(
+            [n for n in (16, 64, 256, 1024, 4096) if n * math.prod(c[0] for c in choices) <= 2**15]
+        )
+        choices.insert(
+            rng.randrange(rank),
+            range(least + 1, 2 * least) if least > 64 else rng.sample(range(least + 1, 2 * least), 2),
+        )
+        return cls(choices)
+
+    @classmethod
+    def for_tile(cls, rng, tile):
+        """Mostly ragged: from less than one tile to several."""
+        choices = []
+        for extent in tile:
+            ragged = [n for n in range(5, 3 * extent + 6) if n != extent]
+            choices.append(rng.choices([ragged, [extent], [1], [rng.randint(2, 4)]], (12, 3, 1, 2))[0])
+        return cls(choices)
+
+    def draw(self, rng):
+        shape = [rng.choice(extents) for extents in self.choices]
+        longest = max(range(len(shape)), key=lambda axis: len(self.choices[axis]))
+        if rng.random() < RARELY and len(self.choices[longest]) > 2:
+            shape[longest] *= LARGE
+        return tuple(shape)
+
+
+class Strides:
+    """An order of the axes, each with its step and its kind of padding."""
+
+    def __init__(self, rng, rank, dtype, *, may_repeat=False):
+        self.dtype = np.dtype(dtype)
+        self._order = rng.sample(range(rank), rank) if rng.random() < 0.6 else list(range(rank))[::-1]
+        plain = rng.random() < 0.4
+        self._steps = [1 if plain else rng.choice(_STEPS + (0,) * may_repeat) for _ in range(rank)]
+        self._paddings = [[0] if plain else rng.choice([[0], [0], [1], _LONG_PADDING]) for _ in range(rank)]
+        if rng.random() < 0.9:
+            self._paddings[0] = [0]
+        self.unit = 1 if rng.random() < 0.15 else self.dtype.itemsize  # of padding and of the address
+
+    def draw(self, rng, shape):
+        strides, pitch = [0] * len(shape), self.dtype.itemsize
+        for axis, step, paddings in zip(self._order, self._steps, self._paddings, strict=True):
+            padding = rng.choice(paddings)
+            pitch += padding * self.unit if padding <= 1 else padding * self.dtype.itemsize + (self.unit == 1)
+            strides[axis] = pitch * step
+            pitch = pitch * abs(step) * shape[axis] or pitch
+        return View(0, shape, tuple(strides), self.dtype, "cpu")

@@ -1,0 +1,131 @@
+"""Families of calls to the layout functions. Each draws a class, and returns what runs one case of it."""
+
+import numpy as np
+
+import permutile as pt
+from permutile import language as tl
+from support.fuzz.layouts import Shapes, Strides
+from support.memory import assert_same_bits
+
+MOVED = ("u1", "u1", "u2", "V3", "f4", "f4", "f8", "V12", "c16", "S5")
+NUMBERS = ("u1", "i1", "i2", "u2", "i4", "i8", "f2", "f4", "f8", ">f4", ">i2")
+
+
+def draw_hints(rng):
+    """Stores that bypass the cache have paths of their own, which small arrays reach only when asked."""
+    return {"streaming": rng.random() < 0.5, "threads": rng.choice((32, 64, 96, 256))}
+
+
+def assert_same_numbers(actual, expected):
+    """Bit for bit, but a NaN may be any NaN."""
+    if expected.dtype.kind == "f":
+        both = np.isnan(actual) & np.isnan(expected)
+        actual, expected = (np.where(both, 0, array).astype(array.dtype) for array in (actual, expected))
+    assert_same_bits(actual, expected)
+
+
+def _permutation(rng, source_dtype, target_dtype):
+    """Returns the axes, and what draws an input and an output."""
+    shapes = Shapes.for_library(rng)
+    rank = len(shapes.choices)
+    axes = tuple(rng.sample(range(rank), rank))
+    source, target = Strides(rng, rank, source_dtype, may_repeat=True), Strides(rng, rank, target_dtype)
+
+    def draw(scene):
+        x, on_device = scene.input(source, shapes.draw(scene.rng))
+        return x.transpose(axes), on_device, scene.output(target, x.transpose(axes).shape)
+
+    return axes, draw
+
+
+def move(rng):
+    dtype = rng.choice(MOVED)
+    axes, draw = _permutation(rng, dtype, dtype)
+
+    def case(scene):
+        expected, x, canvas = draw(scene)
+        pt.permute(x, axes, out=canvas.array)
+        canvas.check(expected)
+
+    return case
+
+
+def streamed_move(rng):
+    dtype = rng.choice(MOVED)
+    axes, draw = _permutation(rng, dtype, dtype)
+    hints = draw_hints(rng) | {"streaming": True}
+
+    def case(scene):
+        expected, x, canvas = draw(scene)
+        pt.PermutePlan(x.shape, axes, dtype, device=scene.device.string, hints=hints)(x, canvas.array)
+        canvas.check(expected)
+
+    return case
+
+
+def _converted(x, dtype):
+    if x.dtype.kind == "b":
+        return (x.view(np.uint8) != 0).astype(dtype)
+    if x.dtype.kind != "f" or dtype.kind == "f":
+        return x.astype(dtype)
+    wide, limits = np.nan_to_num(x.astype(np.float64)), np.iinfo(dtype)
+    inside = np.clip(wide, limits.min, np.nextafter(limits.max + 1.0, 0)).astype(dtype)
+    return np.where(wide >= limits.max + 1.0, limits.max, inside).astype(dtype)
+
+
+def cast(rng):
+    source, target = np.dtype(rng.choice((*NUMBERS, "?"))), np.dtype(rng.choice(NUMBERS))
+    axes, draw = _permutation(rng, source, target)
+
+    def case(scene):
+        expected, x, canvas = draw(scene)
+        pt.permute(x, axes, out=canvas.array, dtype=target)
+        assert_same_numbers(canvas.result(), _converted(expected, target))
+
+    return case
+
+
+# Each takes `np` or `tl`, three arrays and a scalar.
+_FORMULAS = (
+    lambda m, a, b, c, scalar: a * scalar + b,
+    lambda m, a, b, c, scalar: (a - b) * c + scalar,
+    lambda m, a, b, c, scalar: m.where(a < b, c, a + scalar),
+)
+
+
+def elementwise(rng):
+    shapes, formula, in_place = Shapes.for_library(rng), rng.choice(_FORMULAS), rng.random() < 0.3
+    rank = len(shapes.choices)
+    dtypes = rng.choices(rng.choice((("u1", "i2", "i4", "i8"), ("u1", "f4", "f4", "f8"))), k=3)
+    dtype = formula(np, *(np.zeros(1, dtype) for dtype in dtypes), 1).dtype
+    sources = [Strides(rng, rank, dtype, may_repeat=True) for dtype in dtypes]
+    broadcast = [[number and rng.random() < 0.3 for _ in range(rank)] for number in range(3)]
+    target = Strides(rng, rank, dtype)
+
+    def case(scene):
+        shape, scalar = shapes.draw(scene.rng), scene.rng.randrange(100)
+        operands = [
+            scene.input(source, tuple(1 if one else extent for extent, one in zip(shape, ones, strict=True)))
+            for source, ones in zip(sources, broadcast, strict=True)
+        ]
+        canvas = scene.output(target, shape)
+        if in_place:
+            operands[0] = canvas.original, canvas.array
+        arrays, on_device = zip(*operands, strict=True)
+        pt.elementwise(lambda *values: formula(tl, *values), *on_device, scalar, out=canvas.array)
+        assert_same_numbers(canvas.result(), formula(np, *arrays, scalar))
+
+    return case
+
+
+def fill(rng):
+    shapes, dtype = Shapes.for_library(rng), np.dtype(rng.choice(MOVED))
+    target = Strides(rng, len(shapes.choices), dtype)
+
+    def case(scene):
+        canvas = scene.output(target, shapes.draw(scene.rng))
+        element = np.frombuffer(scene.rng.randbytes(dtype.itemsize), dtype)
+        pt.fill(canvas.array, element[0])
+        canvas.check(np.broadcast_to(element, canvas.original.shape))
+
+    return case
