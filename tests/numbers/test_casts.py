@@ -1,0 +1,101 @@
+"""Every cast, on every 8- and 16-bit input and on the boundaries of the wider dtypes."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+from lanewise import COMPLEXES, FLOATS, INTEGERS, check, operands_of
+
+from permutile import dtypes
+
+NARROW_FLOATS = ["float16", "bfloat16", *dtypes.FLOAT8_NAMES]
+NUMBERS = ["bool", *INTEGERS, *FLOATS, *dtypes.FLOAT8_NAMES, *COMPLEXES]
+
+
+def every_value(dtype):
+    return np.arange(256**dtype.itemsize).astype(f"u{dtype.itemsize}").view(dtype)
+
+
+def ladder(dtype):
+    """A narrow float's finite values from 0 up, and the next if its exponent went on. Codes index it."""
+    with np.errstate(invalid="ignore"):
+        values = every_value(dtype)[: 256**dtype.itemsize // 2].astype(np.float64)
+    finite = values[np.isfinite(values)]
+    return np.append(finite, 2 * finite[-1] - finite[-2])
+
+
+def nearest_even(x, dtype):
+    """By search, as ml_dtypes before 0.7 rounds twice. A long double holds any int64."""
+    values = ladder(dtype).astype(np.longdouble)
+    ties = (values[:-1] + values[1:]) / 2
+    below, above = (np.searchsorted(ties, abs(x), side) for side in ("left", "right"))
+    rounded = np.copysign(values[np.where(below % 2, above, below)], x)
+    return np.where(np.isnan(x), np.nan, rounded).astype(np.float32).astype(dtype)
+
+
+def saturated(x, dtype):
+    limits = np.iinfo(dtype)
+    return np.clip(np.nan_to_num(x), np.longdouble(limits.min), np.longdouble(limits.max)).astype(dtype)
+
+
+def converted(x, target):
+    if x.dtype == np.bool_:
+        x = x.view(np.uint8) != 0
+    elif x.dtype.name in NARROW_FLOATS:
+        x = x.astype(np.float32)
+    if target.name in NARROW_FLOATS:
+        return nearest_even(x.astype(np.longdouble), dtypes.native(target)).astype(target)
+    if x.dtype.kind == "f" and target.kind in "iu":
+        return saturated(x.astype(np.longdouble), target)
+    return x.astype(target)
+
+
+def boundaries(dtype):
+    """Both sides of the ties of every narrower float, and of the integers' limits."""
+    points = [2.0 ** np.arange(65), 2.0 ** np.arange(33) - 1, 2.0 ** np.arange(25, 64) * (1 + 2.0**-24)]
+    for name in NARROW_FLOATS:
+        values = ladder(dtypes.as_dtype(name))
+        ties = (values[:-1] + values[1:]) / 2
+        points += [ties[:300], ties[::37], ties[-300:]]
+    centres = np.concatenate([*points, *(-part for part in points)])
+    if dtype.kind in "iu":
+        centres = saturated(centres.astype(np.longdouble), dtype)
+        return np.concatenate([centres - 1, centres, centres + 1])
+    with np.errstate(over="ignore"):
+        centres = centres.astype(dtype)
+        return np.concatenate([np.nextafter(centres, -np.inf), centres, np.nextafter(centres, np.inf)])
+
+
+def inputs(dtype):
+    if dtype.itemsize <= 2:
+        return every_value(dtype)
+    (x,) = operands_of(dtype, 1)
+    return x if dtype.kind == "c" else np.concatenate([x, boundaries(dtype)])
+
+
+def check_casts(device, x, names):
+    targets = [dtypes.as_dtype(name) for name in names]
+    targets = [target for target in targets if x.dtype.kind != "c" or target.kind in "cb"]
+    cases = {
+        str(t): (lambda x, t=t: x.astype(t), lambda x, t=t: converted(x, t)) for t in targets if t != x.dtype
+    }
+    check(device, cases, x)
+
+
+@pytest.mark.parametrize("source", NUMBERS)
+def test_casts_round_once_and_saturate(device, source):
+    check_casts(device, inputs(dtypes.as_dtype(source)), NUMBERS)
+
+
+@pytest.mark.parametrize("source", [">i2", ">f2", ">f4", ">u8", ">c8", ">c16"])
+def test_byte_swapped_dtypes_hold_their_true_values(device, source):
+    x = inputs(dtypes.native(np.dtype(source))).astype(source)
+    check_casts(device, x, [x.dtype.name, "float64", ">i4", ">f2", ">f8", ">c8", ">c16"])
+
+
+@pytest.mark.parametrize("name", NARROW_FLOATS)
+def test_the_reference_rounds_and_overflows_as_ml_dtypes_does(name):
+    dtype, x = np.dtype(getattr(ml_dtypes, name, name)), inputs(dtypes.FLOAT32)
+    with np.errstate(all="ignore"):
+        np.testing.assert_array_equal(
+            converted(x, dtype).astype(np.float32), x.astype(dtype).astype(np.float32)
+        )

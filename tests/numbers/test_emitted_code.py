@@ -1,0 +1,95 @@
+"""What only the machine code shows: that it needs no library, and rounds and vectorises as promised."""
+
+import re
+import shutil
+import subprocess
+
+import pytest
+from lanewise import COMPLEXES, FLOATS
+
+from permutile import dtypes
+from permutile.codegen import numbers
+from permutile.codegen.builder import Module
+from permutile.codegen.values import PTR, storage
+from permutile.ir.nodes import FUNCTIONS
+from permutile.runtime import llvm
+from permutile.runtime.host import named_target
+
+ON_BITS = {"invert", "bitwise_and", "bitwise_or", "bitwise_xor", "left_shift", "right_shift"}
+ON_FRACTIONS = {"divide", "sqrt", "rsqrt", "exp", "log", "tanh", "erf", "sin", "cos"}
+ON_REALS = {"floor", "ceil", "erf", "floor_divide", "remainder"}
+LACKING = {"int8": ON_FRACTIONS, "uint64": ON_FRACTIONS, "complex64": ON_BITS | ON_REALS} | dict.fromkeys(
+    FLOATS, ON_BITS
+)
+CAST = ["bool", "int8", "uint32", "int64", "uint64", *FLOATS, *dtypes.FLOAT8_NAMES, *COMPLEXES]
+
+
+def add_function(module, lanes, operands, emit):
+    """A function that loads the operands and stores what `emit` makes of them."""
+    prefix = "ptx_kernel" if module.target.capability else ""
+    b = module.function(f"case{len(module.functions)}", [PTR] * (1 + len(operands)), prefix=prefix)
+    result, *addresses = b.arguments
+    values = [
+        b.load(storage(dtype).times(lanes), at, 16) for dtype, at in zip(operands, addresses, strict=True)
+    ]
+    b.store(emit(values), result, 16)
+    b.ret()
+
+
+def add_apply(module, lanes, function, dtype):
+    operands = [dtypes.BOOL, dtype, dtype] if function == "where" else [dtype] * FUNCTIONS[function]
+    add_function(module, lanes, operands, lambda values: numbers.apply(function, dtype, values))
+
+
+def add_cast(module, lanes, source, target):
+    add_function(module, lanes, [source], lambda values: numbers.cast(*values, source, target))
+
+
+def assembly_of_everything(target, lanes):
+    module = Module(named_target(target))
+    for name, lacking in LACKING.items():
+        for function in sorted(FUNCTIONS.keys() - lacking):
+            add_apply(module, lanes, function, dtypes.as_dtype(name))
+    for source in map(dtypes.as_dtype, CAST):
+        for result in map(dtypes.as_dtype, CAST):
+            if source.kind != "c" or result.kind in "cb":
+                add_cast(module, lanes, source, result)
+    return llvm.assembly(str(module), module.target)
+
+
+# LLVM has aborted on three lanes for AArch64.
+@pytest.mark.parametrize(
+    ("target", "lanes"), [("x86-64", 1), ("x86-64-v2", 2), ("x86-64-v3", 3), ("x86-64-v4", 7), ("aarch64", 3)]
+)
+def test_no_library_is_called(target, lanes):
+    text = assembly_of_everything(target, lanes)
+    # Code that may be placed anywhere takes a function's address before it calls it.
+    used = set(re.findall(r"(?:\$|:abs_g0_nc:|\t(?:callq|bl|jmp)\t)([A-Za-z_]\w*)", text))
+    assert used
+    assert used <= set(re.findall(r"^(\w+):", text, re.MULTILINE))
+
+
+@pytest.mark.parametrize(("target", "lanes"), [("sm_75", 1), ("sm_90", 2)])
+def test_ptx_rounds_every_operation_and_assembles(target, lanes, tmp_path):
+    text = assembly_of_everything(target, lanes)
+    assert ".extern" not in text
+    # Without a rounding mode, the driver may fuse or approximate an instruction.
+    modes = set(re.findall(r"^\s*(?:add|sub|mul|fma|div|rcp|sqrt)(\S*)\.b?f(?:16|32|64)", text, re.MULTILINE))
+    assert modes == {".rn"}
+    if shutil.which("ptxas"):
+        (tmp_path / "all.ptx").write_text(text)
+        subprocess.run(["ptxas", "-O0", f"-arch={target}", "all.ptx"], cwd=tmp_path, check=True)
+
+
+@pytest.mark.parametrize(
+    "function", ["exp", "log", "tanh", "erf", "sin", "cos", "rsqrt", "power", "remainder"]
+)
+def test_math_has_no_scalar_arithmetic(function):
+    module = Module(named_target("x86-64-v4"))
+    add_apply(module, 16, function, dtypes.FLOAT32)
+    widths = set(
+        re.findall(
+            r"\bv(?:add|sub|mul|div|sqrt|fn?m\w+)([ps])[sd]\b", llvm.assembly(str(module), module.target)
+        )
+    )
+    assert widths == {"p"}
