@@ -99,7 +99,7 @@ class Call:
 
     def layouts(self) -> Hashable:
         """All that a launch is prepared for. A GPU kernel also depends on its arrays' alignment."""
-        key: list[Hashable] = []
+        key: list[object] = []
         for argument in self.arguments:
             if type(argument) is Output:
                 key.append((argument.view[1:], argument.view.pointer % 16, argument.tile_shape))

@@ -5,7 +5,7 @@ import functools
 from permutile.ir.printer import render
 from permutile.ir.prover import Proof
 from permutile.lower.launch import Schedule
-from permutile.lower.specialise import Variant
+from permutile.lower.variant import Variant
 from permutile.runtime import llvm
 
 

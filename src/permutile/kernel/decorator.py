@@ -160,7 +160,7 @@ class Kernel:
         return CompiledKernel(proof, variant, *backend.generate(variant))
 
     def __reduce__(self) -> str | tuple[Any, ...]:
-        module = sys.modules.get(self.__module__)
+        module: Any = sys.modules.get(self.__module__)
         named = functools.reduce(
             lambda owner, name: getattr(owner, name, None), self.__qualname__.split("."), module
         )

@@ -84,7 +84,7 @@ class _Walk:
         self._seen: dict[int, tuple[int, object]] = {}  # holds each object, so that no id is reused
 
     def key(self, value: Any) -> Hashable:
-        kind = type(value)
+        kind: type = type(value)
         if kind in _PLAIN_TYPES:
             return kind, value
         if kind is float:
@@ -137,7 +137,7 @@ class _Walk:
     def _reached(self, value: Any, path: Path) -> Hashable:
         """Follows plain attributes, so that `self.eps` depends on one number and not on all of `self`."""
         for depth, name in enumerate(path[1:]):
-            kind = type(value)
+            kind: Any = type(value)
             if kind is types.ModuleType and _is_pure(value.__name__):
                 if name in _IMPURE_IN_NUMPY and value is np:
                     raise _OpaqueError

@@ -30,7 +30,7 @@ def proved_program(
     options: Options,
 ) -> Proof:
     state = state_of(fn, constants)
-    key = state, fn.__code__.co_filename, arguments, options.checks, options.print_ir
+    key = state, fn.__code__.co_filename, fn.__name__, arguments, options.checks, options.print_ir
     proof = _by_fingerprint.get(key)
     if proof is None:
         proof = _trace_and_prove(fn, Signature(arguments, tuple(constants.items())), options)

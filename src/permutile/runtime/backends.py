@@ -21,16 +21,16 @@ from permutile.runtime.host import host_target
 from permutile.targets import Target
 
 if TYPE_CHECKING:
-    from permutile.lower.specialise import Variant
+    from permutile.lower.variant import Variant
 
 KERNELS_KEPT = 512  # per device, beyond those that launches hold; each takes some 100 KiB
 
 
 def generate(variant: Variant) -> tuple[str, Schedule]:
     """The code generator is large, and a process whose kernels are all on disk never imports it."""
-    from permutile.codegen import generate
+    from permutile.codegen.generate import generate
 
-    return generate.generate(variant)
+    return generate(variant)
 
 
 class Backend(ABC):

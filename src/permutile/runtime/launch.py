@@ -19,7 +19,8 @@ from permutile.view import View
 
 if TYPE_CHECKING:
     from permutile.ir.prover import Proof
-    from permutile.lower.specialise import Specialised, Variant
+    from permutile.lower.specialise import Specialised
+    from permutile.lower.variant import Variant
 
 _PYTHON_NUMBERS = {np.dtype(np.int64): struct.Struct("q").pack, np.dtype(np.float64): struct.Struct("d").pack}
 

@@ -143,8 +143,8 @@ def _between(b: Builder) -> None:
     scratch, *arrays = b.arguments[1:]
     count = pair.get("count")
     words = b.emit(PTR, f"alloca i64, {count + len(arrays)}")
-    for number, array in enumerate(arrays):
-        b.store(b.load(I64, array + NUMPY_DATA_OFFSET, 8), words + 8 * number, 8)
+    for position, array in enumerate(arrays):
+        b.store(b.load(I64, array + NUMPY_DATA_OFFSET, 8), words + 8 * position, 8)
     last_words = pair.get("last_words", PTR)
     with b.loop(0, count) as number:
         b.store(b.load(I64, last_words + number * 8), words + (number + len(arrays)) * 8, 8)

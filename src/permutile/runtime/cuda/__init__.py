@@ -11,7 +11,7 @@ from permutile.runtime.cuda.driver import (
 from permutile.runtime.cuda.events import Event, is_capturing, keep_alive, order, record
 from permutile.runtime.cuda.memory import Allocation, allocate
 from permutile.runtime.cuda.streams import Stream, override, stream, synchronize
-from permutile.runtime.cuda.transfers import copy_between, copy_to_device, copy_to_host
+from permutile.runtime.cuda.transfers import copy_to_device, copy_to_host
 
 __all__ = [
     "Allocation",
@@ -19,7 +19,6 @@ __all__ = [
     "Stream",
     "allocate",
     "check_device",
-    "copy_between",
     "copy_to_device",
     "copy_to_host",
     "current_device",

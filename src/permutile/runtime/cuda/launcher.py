@@ -86,17 +86,13 @@ class CudaExecutable(Executable):
             )
         if blocks > MOST_BLOCKS:
             raise UnsupportedError(
-                f"{name}: this launch has {blocks} blocks, and CUDA's limit is {MOST_BLOCKS}. Use a larger tile"
+                f"{name}: {blocks} blocks are over CUDA's limit of {MOST_BLOCKS}. Use a larger tile"
             )
 
     def _runner(self, blocks: int, last_words: bytes) -> Runner:
         """The warm path, so everything that can be looked up now is."""
         driver, device, pending = api(), self._gpu, faults.faults_of(self._gpu)
-        launch, get_context, query_capture = (
-            driver.cuLaunchKernel,
-            driver.cuCtxGetCurrent,
-            driver.cuStreamIsCapturing,
-        )
+        launch, get_context = driver.cuLaunchKernel, driver.cuCtxGetCurrent
         function, context, spare = self._function, int(device.context), _spare_parameters
         threads, shared_bytes = self.schedule.threads, self.schedule.scratch_bytes
 
@@ -115,7 +111,7 @@ class CudaExecutable(Executable):
             if foreign:
                 call("cuCtxPushCurrent", device.context)
             try:
-                if stream and not self._in_graph and query_capture(stream)[1]:
+                if stream and not self._in_graph and driver.cuStreamIsCapturing(stream)[1]:
                     self._in_graph = True
                 (status,) = launch(
                     function, blocks, 1, 1, threads, 1, 1, shared_bytes, stream, parameters.address, 0

@@ -1,4 +1,4 @@
-"""Copies of plain bytes to, from and between devices."""
+"""Copies of plain bytes between the host and a device."""
 
 from permutile.errors import UnsupportedError
 from permutile.runtime.cuda.driver import call, gpu
@@ -25,12 +25,3 @@ def copy_to_host(host_pointer: int, pointer: int, nbytes: int, device: str, stre
     """Raises a pending error, since the bytes may be what a failed kernel left."""
     transfer("cuMemcpyDtoHAsync", host_pointer, pointer, nbytes, device, stream)
     faults_of(gpu(device)).raise_pending(stream)
-
-
-def copy_between(to: int, to_device: str, source: int, source_device: str, nbytes: int, stream: int) -> None:
-    """Queued on a stream of `to_device`, after a wait for the source's device if that is another."""
-    if source_device != to_device:
-        gpu(source_device).wait()
-    contexts = gpu(to_device).context, gpu(source_device).context
-    if nbytes:
-        gpu(to_device).call("cuMemcpyPeerAsync", to, contexts[0], source, contexts[1], nbytes, stream)
