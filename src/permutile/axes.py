@@ -72,6 +72,11 @@ def inverse_axes(axes: Shape) -> Shape:
     return tuple(sorted(range(len(axes)), key=axes.__getitem__))
 
 
+def batched_axes(axes: Shape, batch: int) -> Shape:
+    """The same permutation of an array with one more axis, at `batch`, which comes first in the result."""
+    return (batch, *(axis + (axis >= batch) for axis in axes))
+
+
 def pick(values: Sequence[int], axes: Iterable[int]) -> Shape:
     """Extents or strides, in the order of `axes`."""
     return tuple([values[axis] for axis in axes])

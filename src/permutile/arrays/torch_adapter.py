@@ -34,7 +34,9 @@ def needs_gradient(tensor: torch.Tensor) -> bool:
     """In reverse or in forward mode."""
     if tensor.requires_grad and torch.is_grad_enabled():
         return True
-    return forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None
+    if forward_ad._current_level < 0 or not torch._C._has_storage(tensor):
+        return False
+    return forward_ad.unpack_dual(tensor).tangent is not None
 
 
 def check_strided(tensor: torch.Tensor) -> None:
@@ -124,7 +126,8 @@ class TorchAdapter(Adapter):
             key = (tensor.shape, tensor.stride(), tensor.dtype, tensor.device)
         except RuntimeError:  # sparse, nested or batched
             return None
-        return (key, pointer) if pointer else None
+        has_memory = pointer > tensor.storage_offset() * tensor.itemsize  # it may be meta, or released
+        return (key, pointer) if has_memory else None
 
     def allocator(self, shape: Shape, dtype: DType, device: str, order: str = "C") -> Allocator | None:
         own_dtype = torch_dtype(dtype)

@@ -11,7 +11,7 @@ from jax.interpreters import ad, batching, mlir
 
 from permutile import arrays, layout
 from permutile.arrays.device_array import plain_empty
-from permutile.axes import inverse_axes
+from permutile.axes import batched_axes, inverse_axes
 from permutile.dtypes import DType, as_dtype
 from permutile.integrations import xla_ffi
 from permutile.runtime import cuda
@@ -47,9 +47,7 @@ def _transpose(cotangent: Any, x: Any, *, axes: Shape, dtype: DType) -> list[Any
 
 
 def _batched(operands: tuple[Any], dims: tuple[int], *, axes: Shape, dtype: DType) -> tuple[Any, int]:
-    """The batch axis joins the permutation, and leads the result."""
-    (batch,) = dims
-    return permute_p.bind(*operands, axes=(batch, *(a + (a >= batch) for a in axes)), dtype=dtype), 0
+    return permute_p.bind(*operands, axes=batched_axes(axes, *dims), dtype=dtype), 0
 
 
 def _lower(context: Any, x: Any, *, axes: Shape, dtype: DType) -> Any:

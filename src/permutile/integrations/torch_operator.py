@@ -10,7 +10,7 @@ import torch
 
 from permutile import layout
 from permutile.arrays.torch_adapter import needs_gradient
-from permutile.axes import inverse_axes, normalise_axes
+from permutile.axes import batched_axes, inverse_axes, normalise_axes
 
 NAME = "permutile::permute"
 
@@ -62,12 +62,15 @@ def _result_like(
 
 
 def _batched(
-    info: object, dims: tuple[Any, ...], x: torch.Tensor, axes: Sequence[int], *placement: Any
+    info: object,
+    dims: tuple[Any, ...],
+    x: torch.Tensor,
+    axes: Sequence[int],
+    dtype: torch.dtype | None = None,
+    device: torch.device | None = None,
 ) -> tuple[torch.Tensor, int]:
-    """The batch axis joins the permutation, and leads the result."""
-    batch = dims[0]
-    inner = normalise_axes(axes, x.shape[:batch] + x.shape[batch + 1 :])
-    return torch.ops.permutile.permute.default(x, [batch, *(a + (a >= batch) for a in inner)], *placement), 0
+    inner = normalise_axes(axes, x.shape[: dims[0]] + x.shape[dims[0] + 1 :])
+    return move(x, batched_axes(inner, dims[0]), dtype or x.dtype, device or x.device), 0
 
 
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
@@ -95,9 +98,9 @@ class _Move(torch.autograd.Function):
 
 
 class _UnderTransforms(_Move):
-    generate_vmap_rule = True
     forward = staticmethod(_run)
     setup_context = staticmethod(_remember)
+    vmap = staticmethod(_batched)
 
 
 class _UnderAutograd(_Move):
