@@ -1,0 +1,111 @@
+"""Writes a random kernel, with arguments for it, from a seed."""
+
+import math
+from typing import NamedTuple
+
+from kernel_draft import FLOATS, ONLY_STORED, Argument, Draft, Line
+from random_arrays import random_layout
+from tile_forms import store, tile, unreduced
+
+MATH_ULPS = 8  # the interpreter and compiled code may each be 4 from the truth
+SMALL_TILE, LARGE_TILE = 600, 20_000  # elements: a dozen small ones fit in the buffers, and one large may not
+MOST_BLOCKS = 12  # the interpreter runs each in Python
+
+
+class Case(NamedTuple):
+    seed: int
+    arrays: list[Argument]
+    scalars: dict[str, object]
+    hints: dict[str, object]
+    lines: list[Line]
+    large: bool  # its tiles may pass the limit on what a kernel keeps
+
+    @property
+    def source(self):
+        parameters = ", ".join([*(array.name for array in self.arrays), *self.scalars])
+        body = ["    " * (line.indent + 1) + line.text for line in self.lines]
+        return "\n".join([f"@pt.kernel(hints={self.hints})", f"def random_kernel({parameters}):", *body, ""])
+
+    def __str__(self):
+        notes = [f"seed {self.seed}"]
+        notes += [
+            f"{a.name}: {a.layout}" + f", tile {a.tile_shape}" * (a.tile_shape is not None)
+            for a in self.arrays
+        ]
+        notes += [f"{name}: {value!r}" for name, value in self.scalars.items()]
+        return "".join(f"# {note}\n" for note in notes) + self.source
+
+
+def generate(seed):
+    draft = Draft(seed)
+    large = draft.chance(0.2)
+    draft.largest, draft.may_keep = LARGE_TILE if large else SMALL_TILE, not large or draft.chance(0.3)
+    rank = draft.rng.choice([0, *6 * [1], *14 * [2], *10 * [3], *3 * [4]])
+    grid = _shrunk(draft, [draft.rng.choice([1, 2, 2, 3, 4]) for _ in range(rank)], MOST_BLOCKS)
+    for _ in range(draft.rng.choice([1, 1, 1, 2, 3])):
+        _add_output(draft, grid, large)
+    draft.integers = [draft.new_scalar(draft.rng.randint(-3, 9))]
+    for axis in range(rank):
+        draft.integers += [*3 * [f"tl.block_index()[{axis}]"], f"tl.grid()[{axis}]"]
+        draft.integers += [f"{draft.outputs[0].name}.{member}[{axis}]" for member in ("shape", "origin")]
+    for output in draft.outputs:
+        depth = draft.rng.randint(1, 4 if len(draft.outputs) == 1 else 3)
+        (_store_approximation if output.ulps else store)(draft, output, depth)
+    return Case(seed, draft.outputs + draft.inputs, draft.scalars, _hints(draft, rank), draft.lines, large)
+
+
+def _shrunk(draft, extents, limit):
+    while math.prod(extents) > limit:
+        axis = draft.rng.randrange(len(extents))
+        extents[axis] = (extents[axis] + 1) // 2
+    return tuple(extents)
+
+
+def _add_output(draft, grid, large):
+    extents = (
+        [1, 3, 16, 32, 50, 64, 100, 128, 256, 1000] if large else [1, 2, 3, 3, 4, 5, 7, 8, 16, 17, 32, 64]
+    )
+    tile_shape = _shrunk(
+        draft, draft.rng.choices(extents, k=len(grid)), draft.largest // draft.rng.choice([1, 4])
+    )
+    if draft.outputs and draft.chance(0.5):
+        tile_shape = draft.outputs[0].tile_shape
+    shape = tuple(
+        n * e - draft.rng.choice([0, draft.rng.randrange(e)]) for n, e in zip(grid, tile_shape, strict=True)
+    )
+    if approximate := draft.chance(0.15):
+        dtype = draft.rng.choice(FLOATS)
+    else:
+        dtype = draft.rng.choice(ONLY_STORED) if draft.chance(0.06) else draft.any_dtype()
+    layout = random_layout(draft.rng, shape, dtype, writable=True)
+    draft.outputs.append(Argument(draft.name("out"), layout, tile_shape, MATH_ULPS * approximate))
+
+
+def _store_approximation(draft, output, depth):
+    """Rounding differences go straight to an output: any later comparison or cast could magnify them."""
+    shape, dtype = output.tile_shape, output.layout.dtype
+    if not shape or not draft.may_keep or draft.chance(0.5):
+        functions = [f"tl.{name}({{0}})" for name in ("exp", "log", "tanh", "erf", "sin", "cos", "rsqrt")]
+        template = draft.rng.choice([*functions, "tl.abs({0}) ** {0}"])
+        text, terms = template.format(tile(draft, shape, dtype, depth)), 0
+    else:
+        # A sum of positive terms loses at most an ulp for each.
+        extents, arguments = unreduced(draft, shape)
+        if softmax := draft.chance(0.5):
+            extents, arguments = shape, f"axis={draft.rng.randrange(len(shape))}, keepdims=True"
+        source = tile(draft, extents, dtype, depth)
+        positive = draft.define(f"tl.exp(tl.clip({source}, -1, 1))", extents, dtype, exact=False)
+        text = f"{positive} / " * softmax + f"tl.sum({positive}, {arguments})"
+        count = max(shape) if softmax else math.prod(extents) // math.prod(shape)
+        terms = 3 * MATH_ULPS + 2 * count * (dtype.itemsize > 2)  # halves add up in float32
+    draft.write(f"{output.name}.store({text})")
+    draft.outputs[draft.outputs.index(output)] = output._replace(ulps=MATH_ULPS + terms)
+
+
+def _hints(draft, rank):
+    choices = {
+        "streaming": draft.chance(0.8),
+        "threads": draft.rng.choice([32, 64, 96, 256, 512]),
+        "block_order": draft.permutation(rank),
+    }
+    return {name: value for name, value in choices.items() if draft.chance(0.25)} or None

@@ -1,0 +1,34 @@
+"""Compiled code agrees with the interpreter on seeded random kernels. fuzz_kernels.py runs other seeds."""
+
+import numpy as np
+import pytest
+from kernel_generator import generate
+from kernel_trial import compare, interpreted
+
+BATCHES = 10
+SEEDS = {"cpu": range(150), "emulated": range(150, 300), "aarch64": range(300, 400), "cuda": range(500)}
+
+
+@pytest.mark.parametrize("batch", range(BATCHES))
+def test_compiled_code_agrees_with_the_interpreter(device, batch):
+    seeds, compared = SEEDS[device.name][batch::BATCHES], 0
+    for case in map(generate, seeds):
+        try:
+            compared += compare(case, interpreted(case), device)
+        except Exception as error:
+            error.add_note(str(case))
+            raise
+    assert compared >= 0.8 * len(seeds), "too many kernels were refused as too large"
+
+
+def test_a_seed_always_gives_the_same_kernel():
+    assert str(generate(7)) == str(generate(7)) != str(generate(8))
+
+
+@pytest.mark.parametrize("device", ["cpu"], indirect=True)
+def test_one_wrong_element_is_noticed(device):
+    case = next(case for case in map(generate, range(100)) if case.arrays[0].layout.dtype.kind == "i")
+    expected = interpreted(case)
+    expected[0][np.unravel_index(expected[0].size - 1, expected[0].shape)] ^= 1
+    with pytest.raises(AssertionError, match="1 of"):
+        compare(case, expected, device)
