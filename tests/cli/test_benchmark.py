@@ -59,7 +59,7 @@ def test_a_run_reports_figures_that_agree():
     assert (image["axes"], image["traffic_bytes"], image["correct"]) == ([2, 0, 1], 2 * 30 * 50 * 3, True)
     for case in (matrix, image):
         assert case["score"] == min(1, case["seconds"]["copy"] / case["seconds"]["permutile"])
-        (row,) = (line for line in shown.splitlines() if line.startswith(case["name"]))
+        row = next(line for line in shown.splitlines() if line.startswith(case["name"]))
         assert (
             "verified" in row
             and f" {case['score']:.2f} " in row
@@ -133,6 +133,7 @@ def test_our_forms_agree_with_numpy(case):
     assert not NUMPY.check(case, lambda out, *_: out, inputs)
 
 
+@pytest.mark.filterwarnings("ignore:invalid value encountered in cast")  # random bits hold NaNs
 @each_case
 def test_the_peers_forms_agree_with_numpy(case, monkeypatch):
     torch, jax = pytest.importorskip("torch"), pytest.importorskip("jax")

@@ -105,7 +105,7 @@ def rearrange(
     pattern: Annotated[str, typer.Argument(metavar="PATTERN", help='Such as "t y x -> y x t", in quotes.')],
     sizes: Annotated[
         list[str] | None,
-        typer.Argument(metavar="[NAME=SIZE ...]", help="Sizes of axes that the pattern splits off."),
+        typer.Argument(metavar="NAME=SIZE", help="Sizes of axes that the pattern splits off."),
     ] = None,
     dtype: Cast = None,
     memory: Memory = DEFAULT_MEMORY,

@@ -94,8 +94,7 @@ class Bench:
         for name, library in self.peers.items():
             with self._skipping(f"{name} on {case.name}"):
                 contender = library.contender(case)
-                for _ in range(2):  # the first call may compile
-                    self._clock.sample(contender)
+                self._clock.sample(contender)
                 peers[name] = contender
         if peers:
             self._clock.settle()
@@ -103,7 +102,7 @@ class Bench:
 
     def _interleave(self, own: list[Contender], peers: list[Contender]) -> tuple[list[float], list[float]]:
         """Samples in turns, so that all see the same swings in the machine's speed."""
-        for contender in own * 2:  # two samples find the number of calls that the others need
+        for contender in own:  # a first sample only sizes the others
             self._clock.sample(contender)
         own_samples: list[list[float]] = [[] for _ in own]
         peer_samples: list[list[float]] = [[] for _ in peers]

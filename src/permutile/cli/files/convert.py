@@ -6,11 +6,9 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-import numpy as np
 from rich import progress
 
-import permutile as pt
-from permutile import axes
+from permutile import axes, layout
 from permutile.cli.files import npy
 from permutile.cli.files.output import whole_file
 from permutile.cli.files.transfer import failing_to, transfer, write_at
@@ -37,7 +35,8 @@ def convert(
         with failing_to("read", source):
             array = stack.enter_context(npy.open_array(source))
         recipe = recipe_for(array.view.shape)
-        result_dtype = _result_dtype(array.view.dtype, dtype)
+        result_dtype = array.view.dtype if dtype is None else as_dtype(dtype)
+        layout.check_cast(array.view.dtype, result_dtype)
         _check_memory(memory, array.view, result_dtype)
 
         split = axes.reshape(array.view, recipe.split)
@@ -64,13 +63,6 @@ def convert(
         warn(f"{source} has {array.trailing_bytes:,} bytes after its array, which were left out")
     if npy.storable(result_dtype) != result_dtype:
         warn(f".npy has no name for {result_dtype}: read {target} with .view(ml_dtypes.{result_dtype})")
-
-
-def _result_dtype(source: DType, name: str | None) -> DType:
-    result = source if name is None else as_dtype(name.strip())
-    if result != source:
-        pt.copy(np.zeros(1, source), dtype=result)  # refuses a cast that does not exist
-    return result
 
 
 def _check_memory(memory: int, source: View, result_dtype: DType) -> None:
