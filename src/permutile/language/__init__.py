@@ -1,0 +1,35 @@
+"""What a kernel is written with: `from permutile import language as tl`."""
+
+from permutile.language.block import block_index, grid, print, require
+from permutile.language.construction import concatenate, full, iota, stack, zeros
+from permutile.language.functions import (
+    abs,
+    ceil,
+    clip,
+    conj,
+    cos,
+    erf,
+    exp,
+    floor,
+    fma,
+    imag,
+    isnan,
+    log,
+    maximum,
+    minimum,
+    real,
+    round,
+    rsqrt,
+    sin,
+    sqrt,
+    tanh,
+    where,
+)
+from permutile.language.reductions import argmax, argmin, max, min, prod, sum
+
+__all__ = [
+    "abs", "argmax", "argmin", "block_index", "ceil", "clip", "concatenate", "conj", "cos", "erf", "exp",
+    "floor", "fma", "full", "grid", "imag", "iota", "isnan", "log", "max", "maximum", "min", "minimum",
+    "print", "prod", "real", "require", "round", "rsqrt", "sin", "sqrt", "stack", "sum", "tanh", "where",
+    "zeros",
+]  # fmt: skip

@@ -1,0 +1,205 @@
+"""A kernel's arrays as its author sees them. These are the only ways to memory."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+from permutile.axes import pick
+from permutile.dtypes import DType
+from permutile.errors import ArgumentError, CompileError
+from permutile.ir import nodes as ir
+from permutile.ir.source import located
+from permutile.language import shapes, values
+from permutile.language.engine import Signature, emit, engine, refusal
+from permutile.language.tile import Extents, Tile, as_index, as_scalar_index, counts
+from permutile.view import Shape
+
+
+def call_kernel(fn: Callable[..., Any], signature: Signature) -> None:
+    """Calls a kernel's function for the running engine."""
+    arguments: list[Output | Input | Tile] = []
+    for argument in signature.arguments:
+        if not isinstance(argument, ir.Array):
+            arguments.append(Tile(engine().scalar(argument), argument.weak))
+        elif argument.tile_shape is None:
+            arguments.append(Input(argument, tuple(range(argument.ndim))))
+        else:
+            arguments.append(Output(argument, argument.tile_shape))
+    if fn(*arguments, **dict(signature.constants)) is not None:
+        raise _returned_something(fn)
+
+
+def _returned_something(fn: Callable[..., Any]) -> Exception:
+    code = getattr(fn, "__code__", None)
+    location = ir.Location(code.co_filename, code.co_firstlineno) if code else None
+    message = f"{engine().name}: a kernel returns nothing. Write its result with an output's store."
+    return CompileError(located(location, message))
+
+
+class _Argument:
+    def __init__(self, array: ir.Array, axes: Shape) -> None:
+        self._array, self._axes = array, axes
+
+    @cached_property
+    def shape(self) -> Extents:
+        """The extents, which are run-time scalars."""
+        running = engine()
+        return counts(running.extent(self._array, axis) for axis in self._axes)
+
+    @property
+    def ndim(self) -> int:
+        return self._array.ndim
+
+    @property
+    def dtype(self) -> DType:
+        return self._array.dtype
+
+    def _pad(self, pad: Any) -> ir.Value:
+        value = values.element(pad, self.dtype)
+        if value.shape:
+            raise refusal(f"pad must be a scalar, and this tile has shape {value.shape}.")
+        return value
+
+    def _per_axis(self, things: Any, role: str) -> tuple[Any, ...]:
+        items = shapes.as_tuple(things)
+        if len(items) != self.ndim:
+            raise refusal(
+                f"{self._array.name} has {self.ndim} axes, so {role} needs {self.ndim} items, not {len(items)}."
+            )
+        return items
+
+    def _load_like(self, output: Output, axes: tuple[int | None, ...], pad: Any) -> Tile:
+        shape, index, masked = output.tile_shape, output._index, (True,) * len(axes)
+        return Tile(
+            emit(ir.Load(shape, self.dtype, self._array, axes, index, self._pad(pad), output._array, masked))
+        )
+
+    def __getitem__(self, key: Any) -> Any:
+        raise refusal(
+            f"{self._array.name} is an array, which cannot be indexed. Use load, load_like or gather."
+        )
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        raise refusal(
+            f"{self._array.name} cannot be assigned to. A block writes its own tile with an output's store."
+        )
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self._array.name}, ndim={self.ndim}, dtype={self.dtype})"
+
+
+class Output(_Argument):
+    """An array of which this block owns one tile, and can reach no other."""
+
+    def __init__(self, array: ir.Array, tile_shape: Shape) -> None:
+        super().__init__(array, tuple(range(array.ndim)))
+        self._tile_shape = values.checked(tile_shape)
+        running = engine()
+        self._index = tuple(
+            [values.integer(0) if axis is None else running.block_index(axis) for axis in array.grid_axes]
+        )
+
+    @property
+    def tile_shape(self) -> Shape:
+        return self._tile_shape
+
+    @property
+    def origin(self) -> Extents:
+        """The index of the tile's first element."""
+        pairs = zip(self._index, self.tile_shape, strict=True)
+        return counts(values.apply("multiply", index, values.integer(extent)) for index, extent in pairs)
+
+    def load(self, pad: Any = 0) -> Tile:
+        """The tile as it is now. Lanes past the edge read `pad`."""
+        return self._load_like(self, self._axes, pad)
+
+    def store(self, tile: Any) -> None:
+        """Broadcasts, casts, and writes the lanes that are inside the array."""
+        value = values.element(tile, self.dtype)
+        surplus = len(value.shape) - self.ndim
+        if surplus > 0 and set(value.shape[:surplus]) == {1}:
+            value = values.reshape(value, value.shape[surplus:])
+        value = values.broadcast(value, self.tile_shape)
+        engine().perform(ir.Store(self._array, self._index, value, (True,) * self.ndim))
+
+
+class Input(_Argument):
+    """A read-only array, of which a block may read any part."""
+
+    def permute(self, *axes: Any) -> Input:
+        """The same array with its axes in another order. Nothing moves until a load."""
+        return Input(self._array, pick(self._axes, shapes.static_order(axes, self.ndim)))
+
+    def partition(self, tile_shape: Any, pad: Any = 0) -> Partition:
+        """The array cut into tiles. Lanes past the edge read `pad`."""
+        return Partition(
+            self, shapes.static_shape(self._per_axis(tile_shape, "a tile shape")), self._pad(pad)
+        )
+
+    def load_like(self, output: Output, pad: Any = 0) -> Tile:
+        """The tile that matches the output's own, once this array is broadcast to the output's shape."""
+        if not isinstance(output, Output):
+            raise refusal(f"load_like takes an output, not {output!r}. Pass that array as pt.partition(...).")
+        if self.ndim > output.ndim:
+            raise refusal(
+                f"{self._array.name} has {self.ndim} axes and does not broadcast to "
+                f"{output._array.name}, which has {output.ndim}.",
+                ArgumentError,
+            )
+        return self._load_like(output, (None,) * (output.ndim - self.ndim) + self._axes, pad)
+
+    def gather(self, indices: Any, pad: Any = None) -> Tile:
+        """Elements by one integer tile per axis, broadcast together. An index outside is an error without `pad`."""
+        given = [
+            as_index(index, "an index") for index in self._per_axis(indices, "a gather's tuple of indices")
+        ]
+        shape = values.common_shape((), *[index.shape for index in given])
+        if pad is None:
+            for position, index in enumerate(given):
+                self._check(index, self.shape[position], position, "gather")
+        by_axis = dict(zip(self._axes, given, strict=True))
+        lanes = tuple(values.broadcast(by_axis[axis], shape) for axis in range(self.ndim))
+        padding, masked = self._pad(0 if pad is None else pad), (pad is not None,) * self.ndim
+        return Tile(emit(ir.Gather(shape, self.dtype, self._array, lanes, padding, masked)))
+
+    def _check(self, index: ir.Value, limit: Tile, position: int, access: str) -> None:
+        running = engine()
+        description = f"the {access} from {self._array.name} on axis {position}"
+        running.perform(ir.CheckIndex(index, limit._value, next(running.numbers), description))
+
+
+class Partition:
+    """An input cut into tiles."""
+
+    def __init__(self, source: Input, tile_shape: Shape, pad: ir.Value) -> None:
+        self._source, self._tile_shape, self._pad = source, tile_shape, pad
+        pairs = zip(source.shape, tile_shape, strict=True)
+        self._counts = Extents([size if tile == 1 else (size - 1) // tile + 1 for size, tile in pairs])
+
+    @property
+    def counts(self) -> Extents:
+        """The number of tiles per axis, a ragged last one included."""
+        return self._counts
+
+    @property
+    def tile_shape(self) -> Shape:
+        return self._tile_shape
+
+    def load(self, index: Any) -> Tile:
+        """The tile at `index`, which must be within `counts`."""
+        source = self._source
+        place = tuple(
+            [as_scalar_index(item, "a tile's index") for item in source._per_axis(index, "an index")]
+        )
+        for position, (item, count) in enumerate(zip(place, self._counts, strict=True)):
+            source._check(item, count, position, "tile loaded")
+        masked = (True,) * source.ndim
+        return Tile(
+            emit(
+                ir.Load(
+                    self.tile_shape, source.dtype, source._array, source._axes, place, self._pad, None, masked
+                )
+            )
+        )

@@ -1,0 +1,84 @@
+"""Runs a kernel's Python, and words what goes wrong there in the language's terms."""
+
+import dis
+import re
+from types import TracebackType
+
+from permutile.errors import CompileError, PermutileError
+from permutile.ir.nodes import Location
+from permutile.ir.source import located
+from permutile.language.arguments import Input, Output, Partition
+from permutile.language.engine import RUNNING, Engine
+from permutile.language.origins import is_users
+from permutile.language.recorder import Recorder
+from permutile.language.tile import Tile
+
+_RAISE = dis.opmap["RAISE_VARARGS"]
+_ADVICE = {
+    Tile: "Its functions are in tl, as in tl.sum(tile).",
+    Input: "Only an array passed as pt.partition(array, tile_shape) is an output.",
+    Output: "An output reaches only this block's own tile.",
+    Partition: "A partition of an input is read-only.",
+}
+
+
+class running:
+    """A context in which operations go to this engine. Errors leave it with the user's frames only."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+
+    def __enter__(self) -> None:
+        self._token = RUNNING.set(self._engine)
+
+    def __exit__(self, _: object, error: BaseException | None, traceback: TracebackType | None) -> None:
+        RUNNING.reset(self._token)
+        if not isinstance(error, Exception):
+            return
+        entries = []
+        while traceback is not None:
+            if is_users(traceback.tb_frame.f_globals):
+                entries.append(traceback)
+            traceback = traceback.tb_next
+        if isinstance(error, PermutileError):
+            error.__traceback__ = _chain(entries)
+        elif entries and (problem := _misuse(error, entries[-1], self._engine)):
+            location = Location(entries[-1].tb_frame.f_code.co_filename, entries[-1].tb_lineno)
+            message = located(location, f"{self._engine.name}: {problem}")
+            raise CompileError(message).with_traceback(_chain(entries[:1])) from None
+
+
+def _chain(entries: list[TracebackType]) -> TracebackType | None:
+    chain = None
+    for entry in reversed(entries):
+        chain = TracebackType(chain, entry.tb_frame, entry.tb_lasti, entry.tb_lineno)
+    return chain
+
+
+def _misuse(error: Exception, entry: TracebackType, engine: Engine) -> str | None:
+    """What an exception says about the kernel; None for one that is plain Python's business."""
+    if entry.tb_frame.f_code.co_code[entry.tb_lasti] == _RAISE:
+        if isinstance(engine, Recorder) and engine.depth:
+            return (
+                f"{type(error).__name__} is raised under a run-time condition, but compiled code has no "
+                "exceptions. State a precondition with tl.require."
+            )
+        return None
+    match error:
+        case NameError() if isinstance(engine, Recorder):
+            name = re.search(r"'(\w+)'", str(error))
+            return engine.lost.get(name[1]) if name else None
+        case AttributeError() if (owner := type(error.obj)) in _ADVICE:
+            offered = ", ".join(name for name in dir(owner) if not name.startswith("_"))
+            return (
+                f"this {owner.__name__.lower()} has no `{error.name}`; it offers {offered}. {_ADVICE[owner]}"
+            )
+        case RecursionError():
+            return "calls nest past Python's recursion limit. Both sides of a run-time `if` are traced, so use a loop."
+        case TypeError() if "ufunc" in str(error):
+            return "NumPy's functions do not take tiles. Use the function of the same name in tl."
+        case TypeError() if re.search(r"\b(Input|Output|Partition)'", str(error)):
+            return f"{error}. Read a tile from the array first, with load, load_like or gather."
+        case TypeError() | AttributeError():
+            return f"{error}."
+    return None

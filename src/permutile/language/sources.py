@@ -1,0 +1,2 @@
+def why_not_rewritten():
+    return None

@@ -1,0 +1,23 @@
+"""Runs a kernel's function on symbolic tiles, and keeps what it does as a program."""
+
+from collections.abc import Callable
+from typing import Any
+
+from permutile.ir import nodes as ir
+from permutile.ir.verifier import verify
+from permutile.language.arguments import call_kernel
+from permutile.language.diagnosis import running
+from permutile.language.engine import ScalarArgument, Signature, kernel_name
+from permutile.language.recorder import Recorder
+
+__all__ = ["ScalarArgument", "Signature", "trace"]
+
+
+def trace(fn: Callable[..., Any], signature: Signature) -> ir.Program:
+    recorder = Recorder(kernel_name(fn), signature)
+    with running(recorder):
+        call_kernel(fn, signature)
+        body = recorder.finish()
+    program = ir.Program(recorder.name, signature.arrays, signature.scalars, body)
+    verify(program)
+    return program

@@ -1,0 +1,189 @@
+"""The steps that make operands fit an operation: constants, casts and changes of shape."""
+
+import math
+import struct
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from permutile import axes
+from permutile.dtypes import BOOL, FLOAT64, INT64, DType, kind
+from permutile.errors import ArgumentError
+from permutile.ir import nodes as ir
+from permutile.ir.integers import range_of
+from permutile.ir.verifier import result_dtype
+from permutile.language import numbers
+from permutile.language.engine import ElementTypeError, emit, engine, refusal
+from permutile.language.promotion import COMPLEX128, Type
+from permutile.view import Shape
+
+LANE_LIMIT = 2**30  # in one tile, so that lanes can be counted in 32 bits with room to step past the end
+
+_HELD_AS = {bool: BOOL, int: INT64, float: FLOAT64, complex: COMPLEX128}
+_PACK_INT64 = struct.Struct("=q").pack
+
+
+class Typed:
+    """A value, and whether it promotes as a Python number does."""
+
+    __slots__ = ("_value", "_weak")
+
+    def __init__(self, value: ir.Value, weak: bool = False) -> None:
+        self._value, self._weak = value, weak
+
+
+Number: TypeAlias = bool | int | float | complex
+Operand: TypeAlias = Typed | Number
+
+
+def is_operand(thing: object) -> bool:
+    return isinstance(thing, Typed | Number | np.generic) or (
+        isinstance(thing, np.ndarray) and thing.ndim == 0
+    )
+
+
+def as_operand(thing: Any) -> Operand:
+    """A tile or a plain Python number. NumPy's scalars become constants of their own dtype."""
+    if isinstance(thing, Typed) or type(thing) in _HELD_AS:
+        return thing  # type: ignore[no-any-return]
+    if isinstance(thing, np.generic | np.ndarray) and thing.ndim == 0 and not thing.dtype.hasobject:
+        return Typed(engine().constant(thing.dtype, thing.tobytes()))
+    for plain in (int, float, complex):
+        if isinstance(thing, plain):
+            return plain(thing)  # type: ignore[arg-type]
+    if hasattr(thing, "load") or hasattr(thing, "load_like"):
+        advice = "Read a tile from it first, with load, load_like or gather."
+    elif hasattr(thing, "shape"):
+        advice = "Pass an array to the kernel as an argument, and load a tile from it."
+    else:
+        advice = "tl.full and tl.stack make tiles of numbers."
+    raise refusal(f"expected a tile or a number, not {type(thing).__name__}. {advice}")
+
+
+def type_of(operand: Operand) -> Type:
+    if isinstance(operand, Typed):
+        return Type(operand._value.dtype, operand._weak)
+    return Type(_HELD_AS[type(operand)], True)
+
+
+def shape_of(operand: Operand) -> Shape:
+    return operand._value.shape if isinstance(operand, Typed) else ()
+
+
+def integer(number: int) -> ir.Value:
+    return engine().constant(INT64, _PACK_INT64(number))
+
+
+def fits(number: int, dtype: DType) -> bool:
+    low, high = range_of(dtype)
+    return low <= number <= high
+
+
+def constant(number: Number, dtype: DType) -> ir.Value:
+    if type(number) is int and dtype.kind in "iu" and not fits(number, dtype):
+        raise refusal(
+            f"the Python integer {number} is out of range for {dtype}. "
+            "Widen the tile with .astype, or give the number a dtype, as in np.uint64(...)."
+        )
+    if type(number) is int and number == 0:
+        return engine().constant(dtype, bytes(dtype.itemsize))
+    if type(number) is int and dtype == INT64:
+        return integer(number)
+    _require_castable(_HELD_AS[type(number)], dtype)
+    held = np.asarray(number)
+    if held.dtype.hasobject:
+        if abs(number) > np.finfo(FLOAT64).max.item():
+            raise refusal(
+                f"a Python integer of {int(abs(number)).bit_length()} bits is too large for any dtype."
+            )
+        held = held.astype(FLOAT64)
+    return engine().constant(dtype, numbers.cast(held, dtype).tobytes())
+
+
+def _require_castable(source: DType, target: DType) -> None:
+    if "opaque" in (kind(source), kind(target)):
+        raise refusal(
+            f"cannot convert {source} to {target}: only numbers convert. .view(dtype) reinterprets bits.",
+            ElementTypeError,
+        )
+    if source.kind == "c" and target.kind not in "cb":
+        raise refusal(
+            f"cannot convert {source} to {target}: a complex number has no real value. "
+            "Choose with tl.real, tl.imag or tl.abs.",
+            ElementTypeError,
+        )
+
+
+def cast(value: ir.Value, dtype: DType) -> ir.Value:
+    if value.dtype == dtype:
+        return value
+    _require_castable(value.dtype, dtype)
+    return emit(ir.Cast(value.shape, dtype, value))
+
+
+def bitcast(value: ir.Value, dtype: DType) -> ir.Value:
+    return value if value.dtype == dtype else emit(ir.Bitcast(value.shape, dtype, value))
+
+
+def convert(operand: Operand, dtype: DType) -> ir.Value:
+    return cast(operand._value, dtype) if isinstance(operand, Typed) else constant(operand, dtype)
+
+
+def held(operand: Operand) -> ir.Value:
+    """An operand in its own dtype."""
+    return convert(operand, type_of(operand).dtype)
+
+
+def element(thing: Any, dtype: DType) -> ir.Value:
+    """What is stored or padded with. Beside operands, that can be the text or the tuple of one element."""
+    if kind(dtype) == "opaque" and isinstance(thing, str | bytes | tuple | np.generic):
+        try:
+            return engine().constant(dtype, np.array(thing, dtype).reshape(()).tobytes())
+        except (TypeError, ValueError):
+            raise refusal(f"{thing!r} is not an element of {dtype}.", ElementTypeError) from None
+    return convert(as_operand(thing), dtype)
+
+
+def checked(shape: Shape) -> Shape:
+    if len(shape) > axes.MAX_RANK:
+        raise refusal(f"a tile has {len(shape)} axes, and the limit is {axes.MAX_RANK}.")
+    if math.prod(shape) > LANE_LIMIT:
+        raise refusal(
+            f"a tile of shape {shape} has {math.prod(shape):,} lanes, and the limit is {LANE_LIMIT:,}. "
+            "Use smaller tiles, and more blocks or a loop."
+        )
+    return shape
+
+
+def common_shape(*shapes: Shape) -> Shape:
+    if len(set(shapes)) == 1:
+        return shapes[0]
+    try:
+        return checked(axes.broadcast_shapes(shapes))
+    except ArgumentError as error:
+        raise refusal(
+            f"tile {error}. Line the axes up with None, as in a[:, None], or with reshape."
+        ) from None
+
+
+def broadcast(value: ir.Value, shape: Shape) -> ir.Value:
+    if value.shape == shape:
+        return value
+    pairs = zip(reversed(value.shape), reversed(shape), strict=False)
+    if len(value.shape) > len(shape) or any(old not in (1, new) for old, new in pairs):
+        raise refusal(
+            f"a tile of shape {value.shape} does not broadcast to {shape}. "
+            "Counted from the last, its extents must match or be 1; use reshape or permute."
+        )
+    return emit(ir.Broadcast(checked(shape), value.dtype, value))
+
+
+def reshape(value: ir.Value, shape: Shape) -> ir.Value:
+    return value if value.shape == shape else emit(ir.Reshape(checked(shape), value.dtype, value))
+
+
+def apply(function: str, *operands: ir.Value) -> ir.Value:
+    """One of the IR's functions, over operands that have their dtypes but may need broadcasting."""
+    shape = common_shape(*[operand.shape for operand in operands])
+    dtype = result_dtype(function, operands[-1].dtype)
+    return emit(ir.Apply(shape, dtype, function, tuple([broadcast(operand, shape) for operand in operands])))
