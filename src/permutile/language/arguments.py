@@ -8,10 +8,10 @@ from typing import Any
 
 from permutile.axes import pick
 from permutile.dtypes import DType
-from permutile.errors import ArgumentError, CompileError
+from permutile.errors import ArgumentError
 from permutile.ir import nodes as ir
-from permutile.ir.source import located
 from permutile.language import shapes, values
+from permutile.language.calls import callee
 from permutile.language.engine import Signature, emit, engine, refusal
 from permutile.language.tile import Extents, Tile, as_index, as_scalar_index, counts
 from permutile.view import Shape
@@ -27,15 +27,8 @@ def call_kernel(fn: Callable[..., Any], signature: Signature) -> None:
             arguments.append(Input(argument, tuple(range(argument.ndim))))
         else:
             arguments.append(Output(argument, argument.tile_shape))
-    if fn(*arguments, **dict(signature.constants)) is not None:
-        raise _returned_something(fn)
-
-
-def _returned_something(fn: Callable[..., Any]) -> Exception:
-    code = getattr(fn, "__code__", None)
-    location = ir.Location(code.co_filename, code.co_firstlineno) if code else None
-    message = f"{engine().name}: a kernel returns nothing. Write its result with an output's store."
-    return CompileError(located(location, message))
+    if callee(fn)(*arguments, **dict(signature.constants)) is not None:
+        raise refusal("a kernel returns nothing. Write its result with an output's store.")
 
 
 class _Argument:

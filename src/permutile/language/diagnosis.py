@@ -2,6 +2,7 @@
 
 import dis
 import re
+import sys
 from types import TracebackType
 
 from permutile.errors import CompileError, PermutileError
@@ -29,10 +30,12 @@ class running:
         self._engine = engine
 
     def __enter__(self) -> None:
+        self._engine.caller = sys._getframe(1)
         self._token = RUNNING.set(self._engine)
 
     def __exit__(self, _: object, error: BaseException | None, traceback: TracebackType | None) -> None:
         RUNNING.reset(self._token)
+        self._engine.caller = None
         if not isinstance(error, Exception):
             return
         entries = []
@@ -66,7 +69,7 @@ def _misuse(error: Exception, entry: TracebackType, engine: Engine) -> str | Non
         return None
     match error:
         case NameError() if isinstance(engine, Recorder):
-            name = re.search(r"'(\w+)'", str(error))
+            name = re.search(r"'([^']+)'", str(error))
             return engine.lost.get(name[1]) if name else None
         case AttributeError() if (owner := type(error.obj)) in _ADVICE:
             offered = ", ".join(name for name in dir(owner) if not name.startswith("_"))

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import itertools
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable
 from contextvars import ContextVar
 from dataclasses import dataclass
+from types import FrameType
 from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
@@ -15,7 +17,7 @@ from permutile.dtypes import INT64, DType
 from permutile.errors import CompileError, PermutileError, UnsupportedError
 from permutile.ir import nodes as ir
 from permutile.ir.source import located
-from permutile.language.origins import here
+from permutile.language.origins import is_users
 
 
 class ScalarArgument(NamedTuple):
@@ -56,8 +58,11 @@ class ElementTypeError(CompileError, UnsupportedError):
 class Engine(ABC):
     """Runs one block of one kernel."""
 
-    def __init__(self, name: str, signature: Signature) -> None:
-        self.name = name
+    def __init__(self, fn: Callable[..., Any], signature: Signature) -> None:
+        self.name = kernel_name(fn)
+        code = getattr(fn, "__code__", None)
+        self.definition = ir.Location(code.co_filename, code.co_firstlineno) if code else None
+        self.caller: FrameType | None = None  # frames beyond this one are no part of the kernel
         self.grid_rank = next(array.ndim for array in signature.arrays if array.tile_shape is not None)
         self.numbers = itertools.count()  # for checks and prints
         self.depth = 0  # of the run-time control flow around the running line
@@ -113,6 +118,25 @@ def engine() -> Engine:
 
 def emit(node: ir.Value) -> ir.Value:
     return engine().emit(node)
+
+
+def user_frame() -> FrameType | None:
+    """The innermost frame of the user's code."""
+    running = RUNNING.get()
+    frame, stop = sys._getframe().f_back, running and running.caller
+    while frame is not None and frame is not stop:
+        if is_users(frame.f_globals):
+            return frame
+        frame = frame.f_back
+    return None
+
+
+def here() -> ir.Location | None:
+    """The user's line that is running, or else the kernel's first."""
+    if frame := user_frame():
+        return ir.Location(frame.f_code.co_filename, frame.f_lineno)
+    running = RUNNING.get()
+    return running.definition if running else None
 
 
 def refusal(message: str, error: type[PermutileError] = CompileError) -> PermutileError:

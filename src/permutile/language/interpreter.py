@@ -19,9 +19,8 @@ from permutile.ir.reports import index_error, printed_line
 from permutile.language import numbers
 from permutile.language.arguments import call_kernel
 from permutile.language.diagnosis import running
-from permutile.language.engine import Engine, Evaluated, Signature, kernel_name, refusal
+from permutile.language.engine import Engine, Evaluated, Signature, here, kernel_name, refusal
 from permutile.language.numbers import Data
-from permutile.language.origins import here
 from permutile.language.tracer import trace
 from permutile.view import Shape
 
@@ -57,7 +56,7 @@ def run(
     for number in outputs:
         memory[number] = memory[number].copy()
     for position in itertools.product(*map(range, host.grid)) if math.prod(host.grid) else ():
-        with running(_Block(signature, host, memory, position)):
+        with running(_Block(fn, signature, host, memory, position)):
             call_kernel(fn, signature)
     for number in outputs:
         _raw(arrays[number])[...] = memory[number]
@@ -84,8 +83,10 @@ def _corner(shape: Shape) -> tuple[Any, ...]:
 
 
 class _Block(Engine):
-    def __init__(self, signature: Signature, host: Host, memory: list[Data], position: Shape) -> None:
-        super().__init__(host.name, signature)
+    def __init__(
+        self, fn: Callable[..., Any], signature: Signature, host: Host, memory: list[Data], position: Shape
+    ) -> None:
+        super().__init__(fn, signature)
         self._host, self._memory, self._position = host, memory, position
 
     def emit(self, node: ir.Value) -> ir.Value:

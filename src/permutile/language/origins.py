@@ -1,34 +1,25 @@
 """Tells the user's code from ours and from that of the libraries under us."""
 
+import os
 import sys
 from collections.abc import Mapping
+from functools import cache
 from typing import Any
 
-from permutile.ir.nodes import Location
-
-_LIBRARIES = sys.stdlib_module_names | {"numpy", "ml_dtypes", "torch", "jax", "cupy"}
-_OURS = ("permutile.language", "permutile.ir")
-
-
-def is_library(module: object) -> bool:
-    """Whether a module of this name is one that no kernel is written in."""
-    return isinstance(module, str) and (module.startswith(_OURS) or _is_foreign(module))
+_STANDARD_LIBRARY = os.path.dirname(os.__file__)
+_ARRAY_LIBRARIES = ("numpy", "ml_dtypes", "torch", "jax", "cupy")
+_OURS = ("permutile.language", "permutile.ir.")
 
 
-def _is_foreign(module: str) -> bool:
-    return module.partition(".")[0] in _LIBRARIES and module != "builtins"
+@cache
+def is_library(module: str | None, file: str | None) -> bool:
+    """Whether no kernel is written in this module. A user's own may have the name of a standard one."""
+    package = (module or "").partition(".")[0]
+    if package in sys.stdlib_module_names:
+        return file is None or file.startswith(_STANDARD_LIBRARY)
+    return package in _ARRAY_LIBRARIES or (module or "").startswith(_OURS)
 
 
 def is_users(namespace: Mapping[str, Any]) -> bool:
     """Whether code with these globals may be part of a kernel."""
-    return not is_library(namespace.get("__name__"))
-
-
-def here() -> Location | None:
-    """The innermost line of a kernel that is running."""
-    frame = sys._getframe(1).f_back
-    while frame is not None:
-        if frame.f_globals.get("__package__") != __package__ and is_users(frame.f_globals):
-            return Location(frame.f_code.co_filename, frame.f_lineno)
-        frame = frame.f_back
-    return None
+    return not is_library(namespace.get("__name__"), namespace.get("__file__"))

@@ -1,8 +1,10 @@
 """The engine of a trace: it appends each operation to the body that is open."""
 
+from collections.abc import Callable
+from typing import Any
+
 from permutile.ir import nodes as ir
-from permutile.language.engine import Engine, Signature, refusal
-from permutile.language.origins import here
+from permutile.language.engine import Engine, Signature, here, refusal
 
 OPERATION_LIMIT = 20_000  # in one trace; LLVM needs minutes for more, where a run-time loop needs none
 TURN_LIMIT = 1_000_000  # of all loops that run while tracing, which Python does in well under a second
@@ -12,13 +14,20 @@ _UNROLLING = (
 )
 
 
+class Region:
+    """A body being traced, and the values that are usable only inside it."""
+
+    def __init__(self) -> None:
+        self.body: ir.Body = []
+        self.defined: list[ir.Value] = []
+
+
 class Recorder(Engine):
-    def __init__(self, name: str, signature: Signature) -> None:
-        super().__init__(name, signature)
+    def __init__(self, fn: Callable[..., Any], signature: Signature) -> None:
+        super().__init__(fn, signature)
         self.lost: dict[str, str] = {}  # why run-time control flow left a variable without a value
         self._leaves_in_order: ir.Body = []
-        self._bodies: list[ir.Body] = [[]]
-        self._defined: list[list[ir.Value]] = [[]]  # per open body
+        self._regions = [Region()]
         self._visible: set[ir.Value] = set()
         self._operations = self._turns = 0
 
@@ -43,11 +52,11 @@ class Recorder(Engine):
     def append(self, node: ir.Node) -> None:
         self._count_operation()
         node.location = node.location or here()
-        self._bodies[-1].append(node)
+        self._regions[-1].body.append(node)
 
     def define(self, value: ir.Value) -> None:
-        """Makes a value usable until the open body closes."""
-        self._defined[-1].append(value)
+        """Makes a value usable until the open region closes."""
+        self._regions[-1].defined.append(value)
         self._visible.add(value)
 
     def require_visible(self, *values: ir.Value) -> None:
@@ -57,24 +66,22 @@ class Recorder(Engine):
                 "To bring a value out, assign it to a plain variable that has a value beforehand."
             )
 
-    def open(self) -> ir.Body:
-        self._bodies.append([])
-        self._defined.append([])
+    def open(self, region: Region) -> None:
+        self._regions.append(region)
+        self._visible.update(region.defined)
         self.depth += 1
-        return self._bodies[-1]
 
-    def close(self, body: ir.Body) -> None:
-        self._require_open(body)
-        self._bodies.pop()
-        self._visible.difference_update(self._defined.pop())
+    def close(self, region: Region) -> None:
+        self._require_open(region)
+        self._visible.difference_update(self._regions.pop().defined)
         self.depth -= 1
 
     def finish(self) -> ir.Body:
-        self._require_open(self._bodies[0])
-        return self._leaves_in_order + self._bodies[0]
+        self._require_open(self._regions[0])
+        return self._leaves_in_order + self._regions[0].body
 
-    def _require_open(self, body: ir.Body) -> None:
-        if self._bodies[-1] is not body:
+    def _require_open(self, region: Region) -> None:
+        if self._regions[-1] is not region:
             raise refusal(
                 "an exception was caught on its way out of a run-time `if` or loop. Compiled code has no "
                 "exceptions; test the condition instead."
@@ -85,7 +92,8 @@ class Recorder(Engine):
         if self._operations > OPERATION_LIMIT:
             raise refusal(f"the trace has passed the limit of {OPERATION_LIMIT:,} operations. {_UNROLLING}")
 
-    def count_turn(self) -> None:
+    def count_turn(self, item: object = None) -> object:
         self._turns += 1
         if self._turns > TURN_LIMIT:
             raise refusal(f"the trace has passed the limit of {TURN_LIMIT:,} loop turns. {_UNROLLING}")
+        return item

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import operator
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -13,7 +14,7 @@ from numpy.typing import NDArray
 from permutile.dtypes import INT64, DType
 from permutile.ir import nodes as ir
 from permutile.language import arithmetic, shapes, values
-from permutile.language.engine import Evaluated, refusal
+from permutile.language.engine import RUNNING, Evaluated, refusal, user_frame
 from permutile.language.sources import why_not_rewritten
 from permutile.language.values import Operand, Typed, as_operand, type_of
 from permutile.view import Shape
@@ -25,6 +26,9 @@ def result(value: ir.Value, *operands: Operand) -> Tile:
 
 
 def operate(function: str, *things: Any) -> Tile:
+    if RUNNING.get() is None and any(isinstance(thing, Tile) for thing in things) and hasattr(np, function):
+        # A tile that was kept from an interpreted kernel is an array to look at.
+        return getattr(np, function)(*[np.asarray(t) if isinstance(t, Tile) else t for t in things])  # type: ignore[no-any-return]
     operands = [as_operand(thing) for thing in things]
     return result(arithmetic.operate(function, *operands), *operands)
 
@@ -42,7 +46,6 @@ class Tile(Typed):
 
     __slots__ = ()
     __array_ufunc__ = None  # so that a NumPy scalar on the left defers to the tile
-    __hash__ = None  # type: ignore[assignment]
 
     @property
     def shape(self) -> Shape:
@@ -138,7 +141,10 @@ class Tile(Typed):
         advice = (
             "Use it in an `if`, a `while`, `and`, `or` or `not` of the kernel, or use tl.where or tl.require."
         )
-        return bool(Tile(as_condition(self))._elements("a Python bool", advice))
+        return bool((Tile(as_condition(self)) if RUNNING.get() else self)._elements("a Python bool", advice))
+
+    def __hash__(self) -> int:
+        return hash(self._elements("a key of a dict or a set", "Keys must be constants.").item())
 
     def __index__(self) -> int:
         advice = "Only `for ... in range(...)` takes a run-time count; list indices and shapes are constants."
@@ -156,9 +162,9 @@ class Tile(Typed):
     def _elements(self, wanted: str, advice: str) -> NDArray[Any]:
         if isinstance(self._value, Evaluated):
             return self._value.data
-        raise refusal(
-            f"a run-time value cannot become {wanted} while compiling. {why_not_rewritten() or advice}"
-        )
+        if frame := user_frame():
+            advice = why_not_rewritten(frame.f_code) or advice
+        raise refusal(f"a run-time value cannot become {wanted} while compiling. {advice}")
 
     def __repr__(self) -> str:
         if isinstance(self._value, Evaluated):
@@ -205,7 +211,7 @@ class Extents(tuple[Tile, ...]):
     """A tuple of run-time scalars. Two of them compare as a whole, as in `tl.require(a.shape == b.shape)`."""
 
     __slots__ = ()
-    __hash__ = None  # type: ignore[assignment]
+    __hash__ = tuple.__hash__
 
     def __getitem__(self, key: Any) -> Any:
         item = super().__getitem__(key)
@@ -215,7 +221,7 @@ class Extents(tuple[Tile, ...]):
         if not isinstance(other, tuple) or len(other) != len(self):
             return False
         matches = [mine == theirs for mine, theirs in zip(self, other, strict=True)]
-        return functools.reduce(Tile.__and__, matches) if matches else True
+        return functools.reduce(operator.and_, matches) if matches else True
 
     def __ne__(self, other: object) -> Any:
         same = self == other

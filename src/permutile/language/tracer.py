@@ -7,14 +7,14 @@ from permutile.ir import nodes as ir
 from permutile.ir.verifier import verify
 from permutile.language.arguments import call_kernel
 from permutile.language.diagnosis import running
-from permutile.language.engine import ScalarArgument, Signature, kernel_name
+from permutile.language.engine import ScalarArgument, Signature
 from permutile.language.recorder import Recorder
 
 __all__ = ["ScalarArgument", "Signature", "trace"]
 
 
 def trace(fn: Callable[..., Any], signature: Signature) -> ir.Program:
-    recorder = Recorder(kernel_name(fn), signature)
+    recorder = Recorder(fn, signature)
     with running(recorder):
         call_kernel(fn, signature)
         body = recorder.finish()

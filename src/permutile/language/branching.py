@@ -1,0 +1,78 @@
+"""Traces a run-time choice: both sides, and the values that come out of them."""
+
+from collections.abc import Callable
+from typing import Any, cast
+
+from permutile.dtypes import BOOL
+from permutile.ir import nodes as ir
+from permutile.language import values
+from permutile.language.effects import Snapshot
+from permutile.language.engine import here
+from permutile.language.merging import combine, is_same, joint_type
+from permutile.language.recorder import Recorder, Region
+from permutile.language.tile import Tile
+
+
+class Branches:
+    """Call `begin` and `end` around each side, then `merge` for each result, then `finish`."""
+
+    def __init__(self, recorder: Recorder, condition: ir.Value, surroundings: Snapshot) -> None:
+        recorder.require_visible(condition)
+        self._recorder, self._condition, self._surroundings = recorder, condition, surroundings
+        self._sides: list[Region] = []
+        self._merges: list[tuple[ir.Merge, Tile]] = []
+        self.location = here()
+
+    def begin(self) -> None:
+        self._sides.append(Region())
+        self._recorder.open(self._sides[-1])
+
+    def end(self) -> None:
+        self._recorder.close(self._sides[-1])
+        self._surroundings.require_unchanged()
+
+    def trace(self, side: Callable[[], Any]) -> Any:
+        self.begin()
+        outcome = side()
+        self.end()
+        return outcome
+
+    def merge(self, if_true: Any, if_false: Any) -> Any:
+        """Raises Mismatch if the two cannot be one value."""
+        return combine(if_true, if_false, self._merge_leaves)
+
+    def _merge_leaves(self, *leaves: Any) -> Any:
+        if is_same(*leaves):
+            return leaves[0]
+        dtype, weak = joint_type(*leaves)
+        outcomes = []
+        for side, leaf in zip(self._sides, leaves, strict=True):
+            self._recorder.open(side)
+            outcomes.append(values.convert(values.as_operand(leaf), dtype))
+            self._recorder.require_visible(outcomes[-1])
+            self._recorder.close(side)
+        variable = ir.Variable(outcomes[0].shape, dtype, location=self.location)
+        self._merges.append((ir.Merge(variable, *outcomes), Tile(variable, weak)))
+        return self._merges[-1][1]
+
+    def finish(self) -> None:
+        if_true, if_false = (side.body for side in self._sides)
+        if all(isinstance(node, ir.Apply | ir.Cast) and not node.shape for node in if_true + if_false):
+            # Scalar arithmetic cannot fail, and without a branch the prover and the host can see through it.
+            for node in if_true + if_false:
+                self._recorder.emit(cast(ir.Value, node))
+            for merge, tile in self._merges:
+                tile._value = self._select(merge.if_true, merge.if_false)
+            return
+        merges = tuple(merge for merge, _ in self._merges)
+        self._recorder.append(ir.If(self._condition, if_true, if_false, merges, location=self.location))
+        for merge in merges:
+            self._recorder.define(merge.variable)
+
+    def _select(self, if_true: ir.Value, if_false: ir.Value) -> ir.Value:
+        if if_true.dtype == BOOL:
+            if if_false in (self._condition, values.constant(False, BOOL)):
+                return values.apply("bitwise_and", self._condition, if_true)
+            if if_true in (self._condition, values.constant(True, BOOL)):
+                return values.apply("bitwise_or", self._condition, if_false)
+        return values.apply("where", self._condition, if_true, if_false)

@@ -1,0 +1,59 @@
+"""Gives a kernel, and every function that it calls, the rewritten form in which control flow can be traced."""
+
+import functools
+import inspect
+from types import CellType, CodeType, FunctionType, MethodType, SimpleNamespace
+from typing import Any
+
+from permutile.language import flow
+from permutile.language.origins import is_users
+from permutile.language.rewrite import rewrite
+from permutile.language.sources import RUNTIME, compile_like, find_definition
+from permutile.language.stand_ins import STAND_INS
+
+_FUNCTIONS_REMEMBERED = (
+    1024  # more than a program has kernels and helpers; each takes milliseconds to rewrite
+)
+
+
+def callee(function: Any) -> Any:
+    """What to call in its place. A function with no source runs as it is, until it needs more."""
+    kind = type(function)
+    if kind is FunctionType:
+        return _rewritten(function)
+    if kind is MethodType:
+        inner = callee(function.__func__)
+        return function if inner is function.__func__ else MethodType(inner, function.__self__)
+    if kind is functools.partial:
+        return functools.partial(callee(function.func), *function.args, **function.keywords)
+    if type(call := inspect.getattr_static(kind, "__call__", None)) is FunctionType:
+        return MethodType(_rewritten(call), function)
+    return STAND_INS.get(id(function), function)
+
+
+_RUNTIME_CELL = CellType(
+    SimpleNamespace(callee=callee, **{name: getattr(flow, name) for name in flow.__all__})
+)
+
+
+def _rewritten(function: FunctionType) -> FunctionType:
+    original = function.__code__
+    if not is_users(function.__globals__) or RUNTIME in original.co_freevars:
+        return function
+    code = _rewritten_code(original, original.co_filename)
+    if code is None:
+        return function
+    cells = dict(zip(original.co_freevars, function.__closure__ or (), strict=True)) | {
+        RUNTIME: _RUNTIME_CELL
+    }
+    closure = tuple(cells[name] for name in code.co_freevars)
+    rewritten = FunctionType(code, function.__globals__, function.__name__, function.__defaults__, closure)
+    rewritten.__kwdefaults__ = function.__kwdefaults__
+    return rewritten
+
+
+@functools.lru_cache(maxsize=_FUNCTIONS_REMEMBERED)
+def _rewritten_code(code: CodeType, _file: str) -> CodeType | None:
+    """Code objects from different files can be equal, so the file is part of the key."""
+    definition = find_definition(code)
+    return None if definition is None else compile_like(rewrite(definition), code)

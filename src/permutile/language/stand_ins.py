@@ -1,0 +1,85 @@
+"""Python's built-in functions on run-time scalars."""
+
+import builtins
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from permutile.dtypes import BOOL, FLOAT64, INT64, DType
+from permutile.language import values
+from permutile.language.engine import engine, refusal
+from permutile.language.functions import where
+from permutile.language.recorder import Recorder
+from permutile.language.tile import Tile, as_scalar_index, operate
+
+
+class Range:
+    """A `range` with a run-time bound."""
+
+    def __init__(self, start: Any, stop: Any, step: Any = 1) -> None:
+        if not isinstance(step, Tile) and step == 0:
+            raise refusal("the step of a range must not be 0.")
+        self._step = step
+        start, stop, step = (as_scalar_index(bound, "a bound of a range") for bound in (start, stop, step))
+        self.values = start, stop, step
+
+    def __iter__(self) -> Iterator[Tile]:
+        if isinstance(engine(), Recorder):
+            raise refusal(
+                "a range with a run-time bound must be the whole iterable of a `for` statement: it cannot be "
+                "unrolled by a comprehension, enumerate, zip or list."
+            )
+        start, stop, step = (int(Tile(bound)) for bound in self.values)
+        return (Tile(values.integer(number), True) for number in (range(start, stop, step) if step else ()))
+
+    def __reversed__(self) -> "Range":
+        if isinstance(self._step, Tile):
+            raise refusal(
+                "only a range with a constant step can be reversed. Count down with a negative step."
+            )
+        step = int(self._step)
+        start, stop, sign = Tile(self.values[0], True), Tile(self.values[1], True), 1 if step > 0 else -1
+        return Range(start + (stop - start - sign) // step * step, start - sign, -step)
+
+
+def _range(*bounds: Any) -> range | Range:
+    if not any(isinstance(bound, Tile) for bound in bounds):
+        return range(*bounds)
+    return Range(0, *bounds) if len(bounds) == 1 else Range(*bounds)
+
+
+def _extreme(builtin: Callable[..., Any], function: str, comparison: str) -> Callable[..., Any]:
+    def better(best: Any, other: Any) -> Tile:
+        if all(values.type_of(values.as_operand(thing)).dtype.kind in "iu" for thing in (best, other)):
+            return operate(function, best, other)
+        return where(operate(comparison, other, best), other, best)  # Python's way with NaN
+
+    def extreme(*arguments: Any, **options: Any) -> Any:
+        items = tuple(arguments[0]) if len(arguments) == 1 else arguments
+        tiles = [item for item in items if isinstance(item, Tile)]
+        if options or not tiles or any(tile.shape for tile in tiles):
+            return builtin(items, **options)
+        return functools.reduce(better, items)
+
+    return extreme
+
+
+def _conversion(builtin: type, dtype: DType) -> Callable[..., Any]:
+    def convert(*arguments: Any, **options: Any) -> Any:
+        match arguments:  # the interpreter gives real Python numbers, for people to look at
+            case (Tile(shape=()) as scalar,) if isinstance(engine(), Recorder):
+                return Tile(values.cast(scalar._value, dtype), True)
+        return builtin(*arguments, **options)
+
+    return convert
+
+
+# By identity, as not every callable can be hashed.
+STAND_INS: dict[int, Callable[..., Any]] = {
+    id(builtins.range): _range,
+    id(builtins.min): _extreme(builtins.min, "minimum", "less"),
+    id(builtins.max): _extreme(builtins.max, "maximum", "greater"),
+    id(builtins.bool): _conversion(bool, BOOL),
+    id(builtins.int): _conversion(int, INT64),
+    id(builtins.float): _conversion(float, FLOAT64),
+}
