@@ -15,7 +15,7 @@ from support.process import check_python, run_python
 
 
 def test_the_command_runs_a_range():
-    output = check_python("-m", "support.fuzz", "--start", 2480, "--count", 40)
+    output = check_python("-m", "support.fuzz", "--start", 4980, "--count", 40)
     assert "40 cases on cpu" in output and "0 classes failed" in output
 
 

@@ -17,6 +17,8 @@ from support.memory import assert_same_bits, random_bits
 from support.process import check_python
 
 PACKAGE = str(Path(pt.__file__).parent)
+# These keep nothing between calls, and each retry repeats their work. One stop in each file is enough.
+STATELESS = tuple(os.path.join(PACKAGE, layer) for layer in ("ir", "lower", "codegen"))
 
 
 @pt.kernel
@@ -63,11 +65,11 @@ def interrupted_at_every_function(call):
 
     def tracer(frame, event, argument):
         code = frame.f_code
-        finaliser = (
-            code.co_name == "__del__" or code.co_name == "<genexpr>"
-        )  # may run where Python drops errors
-        if code.co_filename.startswith(PACKAGE) and code not in met and not finaliser:
-            met.add(code)
+        if not code.co_filename.startswith(PACKAGE) or code.co_name in ("__del__", "<genexpr>"):
+            return  # those two may run as finalisers, whose errors Python drops
+        place = code.co_filename if code.co_filename.startswith(STATELESS) else code
+        if place not in met:
+            met.add(place)
             raise KeyboardInterrupt
 
     previous = sys.gettrace()

@@ -88,13 +88,13 @@ def test_a_gpu_call_allocates_only_its_result(device, monkeypatch):
 @pytest.mark.parametrize(("cache_limit", "bounded"), [(8, True), (10**6, False)], ids=["bounded", "control"])
 def test_ever_new_shapes_and_kernels(cache_limit, bounded):
     """With small caches, which a short run fills. The control shows that such a run would notice a leak."""
-    calls = 6000 if bounded else 1000
+    calls = 3000 if bounded else 400
     options = {
         "calls": calls,
-        "calls-per-kernel": 40,
+        "calls-per-kernel": 20,
         "cache-limit": cache_limit,
         "allowed-bytes": 3 << 20,
-        "allowed-objects": 2000,
+        "allowed-objects": 500,
     }
     process = run_python("-m", "support.endurance", *(f"--{name}={value}" for name, value in options.items()))
     assert process.returncode == (not bounded), process.stdout

@@ -3,6 +3,7 @@
 PYTHONPATH=tests python -m support.endurance
 """
 
+import functools
 import gc
 import os
 import sys
@@ -53,6 +54,15 @@ def _with_a_new_kernel(number):
     assert np.array_equal(result, x + number)
 
 
+def _shrink_caches(limit):
+    """Returns the functions with a bounded memo, whose size cannot be changed."""
+    for cache in gc.get_objects():
+        if type(cache) is Bounded:
+            cache.limit = limit
+    memoised = type(functools.cache(len))
+    return [thing for thing in gc.get_objects() if type(thing) is memoised and thing.cache_info().maxsize]
+
+
 def main(
     calls: int = 100_000,
     calls_per_kernel: int = 10,
@@ -63,15 +73,15 @@ def main(
     """CACHE_LIMIT replaces each cache's own number of entries, so that a short run can fill them all."""
     os.environ["PERMUTILE_ALWAYS_COMPILE"] = "1"
     _with_a_new_kernel(1)
-    for cache in gc.get_objects() if cache_limit else ():
-        if type(cache) is Bounded:
-            cache.limit = cache_limit
+    memos = _shrink_caches(cache_limit) if cache_limit else []
     readings = []
     for report in range(REPORTS):
         for number in range(calls * report // REPORTS, calls * (report + 1) // REPORTS):
             _on_a_new_shape(number)
             if number % calls_per_kernel == 0:
                 _with_a_new_kernel(number // calls_per_kernel)
+        for memo in memos:
+            memo.cache_clear()
         gc.collect()
         readings.append((resident_bytes(), sys.getallocatedblocks()))
         (nbytes, objects), kernels = readings[-1], pt.cache_info().compiled

@@ -17,21 +17,18 @@ class ForeignExecutable(Executable):
         """Runs every item. `reports` are the arrays that the words from `report_at` on point to."""
 
     def bind(self, work):
-        capacity = log.CAPACITY if work.prints else 0
+        prints = work.prints
 
         def run(first_words, stream):
             fault = aligned_like(0, 16).view(np.int64)
             fault[...] = 0
-            records = np.full(log.HEADER.size + capacity, log.UNWRITTEN, np.uint8)
-            records.data[: log.HEADER.size] = log.HEADER.pack(0, capacity)
+            records = log.empty() if prints else np.zeros(log.HEADER.size, np.uint8)
             last_words = work.last_words(fault.ctypes.data, _TAG, records.ctypes.data)
             words = np.frombuffer(first_words + last_words, np.int64).copy()
             views = [view._replace(pointer=int(words[k])) for k, view in enumerate(work.views)]
             self.execute(work, views, words, len(first_words) // 8, (fault, records))
-            if capacity:
-                log.show(
-                    work.proof, records[: log.used_bytes(records[: log.HEADER.size].tobytes())].tobytes()
-                )
+            if prints:
+                log.show(work.proof, records)
             if fault[0]:
                 raise work.proof.bounds_error(int(fault[0]) - _TAG, int(fault[1]))
 

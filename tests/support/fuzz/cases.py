@@ -8,7 +8,7 @@ import numpy as np
 from support.fuzz import kernels, library
 from support.fuzz.scene import Scene, TooLarge
 
-CASES_PER_CLASS = 100
+CASES_PER_CLASS = 200
 FAMILIES = (
     *(library.move, library.streamed_move, library.cast, library.elementwise, library.fill),
     *(kernels.flip_tiles, kernels.shift_tiles, kernels.reduce_axis, kernels.gather),
