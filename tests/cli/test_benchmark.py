@@ -11,7 +11,7 @@ import pytest
 from command_runner import invoke, refusal, start, succeed
 
 import permutile as pt
-from permutile.cli.bench import fused, kernels, libraries, report, suite
+from permutile.cli.bench import fused, kernels, libraries, peers, report, suite
 from permutile.cli.bench.case import PERIOD, Data
 from permutile.cli.bench.measure import Result
 from permutile.cli.bench.permutations import Permutation, random_cases
@@ -71,8 +71,8 @@ def test_a_run_reports_figures_that_agree():
 
 
 def test_the_summary_is_a_geometric_mean_of_capped_scores():
-    def result(name, seconds, correct=True, **peers):
-        return Result(Permutation(name, "", (2, 2), (1, 0), "u1"), correct, 1.0, seconds, peers=peers)
+    def result(name, seconds, correct=True, **others):
+        return Result(Permutation(name, "", (2, 2), (1, 0), "u1"), correct, 1.0, seconds, peers=others)
 
     results = [result("a", 0.5, x=2.0, y=8.0), result("b", 4.0, x=16.0, y=8.0), result("c", 99.0, False)]
     lines = report.summarise(results)["large"]
@@ -106,10 +106,9 @@ def test_a_failing_peer_is_reported_and_skipped(monkeypatch):
                 raise RuntimeError("no such kernel\nand much more")
             return super().contender(case)
 
-    monkeypatch.setattr(
-        libraries, "PEERS", {"picky": (Picky, "numpy", ["cpu"]), "broken": (float, "numpy", ["cpu"])}
-    )
-    broken, picky = succeed(*bench("--json", "figures.json")).stderr.splitlines()
+    monkeypatch.setitem(peers.PEERS, "picky", (Picky, "numpy", ["cpu"]))
+    monkeypatch.setitem(peers.PEERS, "broken", (float, "numpy", ["cpu"]))
+    broken, picky = succeed(*bench("--peers", "picky,broken", "--json", "figures.json")).stderr.splitlines()
     assert broken.startswith("permutile: skipped broken: ValueError")
     assert picky == "permutile: skipped picky on matrix: RuntimeError: no such kernel"
     assert ["picky" in case["scores"] for case in figures()["cases"]] == [False, True]
@@ -122,15 +121,15 @@ def test_the_installed_peers_run(place):
     _, errors = process.communicate()
     assert process.returncode == 0, errors
     for case in figures()["cases"]:
-        assert case["scores"].keys() >= set(libraries.installed_peers(place)) - {"torch.compile"}, errors
+        assert case["scores"].keys() >= set(peers.installed_peers(place)) - {"torch.compile"}, errors
         assert ("permutile" in case["host_seconds"]) == (place == "cuda")
 
 
 @each_case
 def test_our_forms_agree_with_numpy(case):
-    inputs = NUMPY.arrays(case)[1:]
-    assert all(NUMPY.check(case, form, inputs) for form in (case.permutile, *case.rivals().values()))
-    assert not NUMPY.check(case, lambda out, *_: out, inputs)
+    out, *inputs = NUMPY.arrays(case)
+    assert all(NUMPY.check(case, form, out, inputs) for form in (case.permutile, *case.rivals().values()))
+    assert not NUMPY.check(case, lambda out, *_: out, out, inputs)
 
 
 @pytest.mark.filterwarnings("ignore:invalid value encountered in cast")  # random bits hold NaNs
@@ -158,15 +157,25 @@ def test_every_host_checks_our_forms_on_the_gpu(case, host, module):
     library = getattr(libraries, host)("cuda:0")
     if not library.holds(case.output.dtype):
         pytest.skip(f"{module} has no {case.output.dtype}")
-    inputs = library.arrays(case)[1:]
-    assert library.check(case, case.permutile, inputs)
-    assert not library.check(case, lambda out, *_: out, inputs)
+    out, *inputs = library.arrays(case)
+    assert library.check(case, case.permutile, out, inputs)
+    assert not library.check(case, lambda out, *_: out, out, inputs)
 
 
 def test_the_data_is_random_past_its_first_period():
     x = NUMPY.array(Data((3, PERIOD - 7), "uint16"), seed=1)
     assert x.flags.c_contiguous and len(np.unique(x[-1])) > 60_000
     assert (x[0] != x[1]).mean() > 0.99
+
+
+def test_a_check_sees_one_bit_in_any_block():
+    x = NUMPY.array(Data((300, 7, 310), "float16"), seed=1).transpose(2, 1, 0)
+    result = x.copy()
+    assert NUMPY.equal(result, x, 0)
+    for index in [(0, 0, 0), (150, 3, 299), (309, 6, 299)]:
+        result.view("u2")[index] ^= 1
+        assert not NUMPY.equal(result, x, 0)
+        result.view("u2")[index] ^= 1
 
 
 def test_traffic_counts_bytes_read_and_written():

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from permutile.arrays.host import NumpyArray
 from permutile.dtypes import DType, as_dtype
 from permutile.view import Shape
 
@@ -37,11 +38,7 @@ class Data(NamedTuple):
     def nbytes(self) -> int:
         return self.size * self.dtype.itemsize
 
-    @property
-    def periods(self) -> int:
-        return -(-self.size // PERIOD)
-
-    def period(self, seed: int) -> np.ndarray[Any, Any]:
+    def period(self, seed: int) -> NumpyArray:
         """The first elements. A library repeats them on its own device, at the speed of a copy."""
         random, count = np.random.default_rng(seed), min(self.size, PERIOD)
         if self.limits:

@@ -2,21 +2,23 @@
 
 import functools
 import importlib
-import importlib.util
-import os
+import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
 import permutile as pt
+from permutile.arrays import borrow
+from permutile.arrays.host import NumpyArray
 from permutile.cli.bench.case import Array, Case, Data, Form
 from permutile.cli.bench.clocks import Contender
+from permutile.cli.bench.permutations import Permutation
+from permutile.cli.files.blocks import choose_block
 from permutile.dtypes import DType
 
-# XLA launches on a stream of its own, where our events cannot hide the launch; so one launch does a case
-# this many times.
-JAX_GPU_REPEATS = 8
+CHECKED_ELEMENTS = 1 << 16  # at a time, by NumPy: they stay in the second-level cache
 
 
 class Library(ABC):
@@ -47,12 +49,36 @@ class Host(Library):
         return True
 
     @abstractmethod
-    def equal(self, result: Array, expected: Array, tolerance: float) -> bool: ...
+    def empty(self, data: Data) -> Array: ...
 
-    def check(self, case: Case, form: Form, inputs: Sequence[Array]) -> bool:
-        """Whether `form` turns an output of random bits into what this library does."""
-        result = form(self.array(case.output, 0), *inputs)
-        return self.equal(result, self.form(case)(self.array(case.output, 0), *inputs), case.tolerance)
+    @abstractmethod
+    def bytes_of(self, array: Array) -> Array:
+        """A flat uint8 view of a contiguous array."""
+
+    @abstractmethod
+    def adopt(self, array: NumpyArray) -> Array: ...
+
+    @abstractmethod
+    def equal(self, result: Array, expected: Array, tolerance: float) -> bool:
+        """Of two arrays with one shape and dtype."""
+
+    def array(self, data: Data, seed: int) -> Array:
+        return self.refill(self.empty(data), data, seed)
+
+    def refill(self, array: Array, data: Data, seed: int) -> Array:
+        flat, period = self.bytes_of(array), self.adopt(data.period(seed).view(np.uint8))
+        for start in range(0, data.nbytes, len(period)):
+            flat[start : start + len(period)] = period[: data.nbytes - start]
+        return array
+
+    def expected(self, case: Case, inputs: Sequence[Array]) -> Array:
+        return self.form(case)(self.array(case.output, 0), *inputs)
+
+    def check(self, case: Case, form: Form, out: Array, inputs: Sequence[Array]) -> bool:
+        """Whether `form` turns an output of random values into what this library does."""
+        result, expected = form(self.refill(out, case.output, 0), *inputs), self.expected(case, inputs)
+        alike = (result.shape, result.dtype) == (expected.shape, expected.dtype)
+        return alike and self.equal(result, expected, case.tolerance)
 
 
 class NumPy(Host):
@@ -62,20 +88,44 @@ class NumPy(Host):
         super().__init__(device)
         self.xp = importlib.import_module(self.module)
 
-    def array(self, data: Data, seed: int) -> Array:
-        period = self.xp.asarray(data.period(seed).view(np.uint8))
-        return self.xp.tile(period, data.periods)[: data.nbytes].view(data.dtype).reshape(data.shape)
+    def empty(self, data: Data) -> Array:
+        return self.xp.empty(data.shape, data.dtype)
+
+    def bytes_of(self, array: Array) -> Array:
+        return array.reshape(-1).view(np.uint8)
+
+    def adopt(self, array: NumpyArray) -> Array:
+        return self.xp.asarray(array)
 
     def form(self, case: Case) -> Form:
         return functools.partial(case.numpy, self.xp)
 
+    def expected(self, case: Case, inputs: Sequence[Array]) -> Array:
+        return (
+            inputs[0].transpose(case.axes)
+            if isinstance(case, Permutation)
+            else super().expected(case, inputs)
+        )
+
     def equal(self, result: Array, expected: Array, tolerance: float) -> bool:
-        if (result.shape, result.dtype) != (expected.shape, expected.dtype):
-            return False
+        return all(
+            self._equal_part(result[part], expected[part], tolerance)
+            for part in self._parts(result, expected)
+        )
+
+    def _parts(self, result: Array, expected: Array) -> Iterator[Any]:
+        """Indices of blocks that fit in a cache. NumPy walks a large transposed array ten times slower."""
+        block = choose_block([borrow(result).view, borrow(expected).view], CHECKED_ELEMENTS)
+        cuts = (
+            [slice(start, start + step) for start in range(0, extent, step)]
+            for extent, step in zip(result.shape, block, strict=True)
+        )
+        return itertools.product(*cuts, [...])
+
+    def _equal_part(self, result: Array, expected: Array, tolerance: float) -> bool:
         if tolerance:
             return bool(self.xp.allclose(result, expected, rtol=tolerance, atol=0))
-        word = np.uint8 if result.nbytes % 8 else np.uint64
-        return bool(self.xp.array_equal(result.reshape(-1).view(word), expected.reshape(-1).view(word)))
+        return bool(self.xp.array_equal(self.bytes_of(result.copy()), self.bytes_of(expected.copy())))
 
 
 class CuPy(NumPy):
@@ -88,16 +138,24 @@ class CuPy(NumPy):
     def holds(self, dtype: DType) -> bool:
         return dtype.kind in "biufc" and dtype.isbuiltin == 1
 
+    def equal(self, result: Array, expected: Array, tolerance: float) -> bool:
+        return self._equal_part(result, expected, tolerance)
+
 
 class NoFramework(NumPy):
     """`DeviceArray`s, filled and checked by NumPy on the host."""
 
-    def array(self, data: Data, seed: int) -> Array:
-        return pt.copy(super().array(data, seed), device=self.device)
+    def empty(self, data: Data) -> Array:
+        return pt.empty(data.shape, data.dtype, device=self.device)
 
-    def check(self, case: Case, form: Form, inputs: Sequence[Array]) -> bool:
-        result = form(self.array(case.output, 0), *inputs).to_numpy()
-        return self.equal(result, self.form(case)(*NumPy("cpu").arrays(case)), case.tolerance)
+    def refill(self, array: Array, data: Data, seed: int) -> Array:
+        return pt.copy(NumPy("cpu").array(data, seed), out=array)
+
+    def expected(self, case: Case, inputs: Sequence[Array]) -> Array:
+        return NumPy("cpu").expected(case, [array.to_numpy() for array in inputs])
+
+    def equal(self, result: Array, expected: Array, tolerance: float) -> bool:
+        return super().equal(result.to_numpy(), expected, tolerance)
 
 
 class Torch(Host):
@@ -114,92 +172,22 @@ class Torch(Host):
     def holds(self, dtype: DType) -> bool:
         return dtype.isnative and isinstance(getattr(self.torch, dtype.name, None), self.torch.dtype)
 
-    def array(self, data: Data, seed: int) -> Array:
-        period = self.torch.from_numpy(data.period(seed).view(np.uint8)).to(self.device)
-        elements = period.repeat(data.periods)[: data.nbytes].view(getattr(self.torch, data.dtype.name))
-        return elements.view(data.shape).clone()  # torch.compile writes in place only to a whole tensor
+    def empty(self, data: Data) -> Array:
+        return self.torch.empty(data.shape, dtype=getattr(self.torch, data.dtype.name), device=self.device)
+
+    def bytes_of(self, array: Array) -> Array:
+        return array.reshape(-1).view(self.torch.uint8)
+
+    def adopt(self, array: NumpyArray) -> Array:
+        return self.torch.from_numpy(array).to(self.device)
 
     def form(self, case: Case) -> Form:
         return functools.partial(case.torch, self.torch)
 
     def equal(self, result: Array, expected: Array, tolerance: float) -> bool:
-        if (result.shape, result.dtype) != (expected.shape, expected.dtype):
-            return False
         if tolerance:
             return bool(self.torch.allclose(result, expected, rtol=tolerance, atol=0))
-        return bool(self.torch.equal(*(x.reshape(-1).view(self.torch.uint8) for x in (result, expected))))
-
-
-class CompiledTorch(Torch):
-    def __init__(self, device: str) -> None:
-        os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")  # no worker processes beside the timing
-        super().__init__(device)
-
-    def form(self, case: Case) -> Form:
-        torch = self.torch
-        torch.compiler.reset()  # or it gives up compiling after a few shapes
-
-        def function(*arrays: Array) -> Array:
-            return case.torch(torch, *arrays)
-
-        compiled: Form = torch.compile(function, fullgraph=True, dynamic=False)
-        return compiled
-
-
-class Jax(Library):
-    def __init__(self, device: str) -> None:
-        super().__init__(device)
-        os.environ.setdefault("PJRT_NPROC", str(pt.get_num_threads()))
-        os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # leave memory for the others
-        self.jax = importlib.import_module("jax")
-        self.jax.config.update("jax_enable_x64", True)
-        self.place = self.jax.devices("gpu" if self.on_gpu else "cpu")[self.ordinal]
-
-    def array(self, data: Data, seed: int) -> Array:
-        def repeat(period: Array) -> Array:
-            return self.jax.numpy.tile(period, data.periods)[: data.size].reshape(data.shape)
-
-        return self.jax.jit(repeat)(self.jax.device_put(data.period(seed), self.place))
-
-    def form(self, case: Case) -> Form:
-        return functools.partial(case.jax, self.jax)
-
-    def contender(self, case: Case) -> Contender:
-        form, repeats = self.form(case), JAX_GPU_REPEATS if self.on_gpu else 1
-        out, *inputs = self.arrays(case)
-        outs = [out, *(out.copy() for _ in range(repeats - 1))]
-        # The inputs are passed once per repeat, so XLA cannot see that it does the same work again.
-        each_inputs = [inputs] * repeats
-
-        def run_all(outs: Sequence[Array], each_inputs: Sequence[Sequence[Array]]) -> list[Array]:
-            return [form(out, *inputs) for out, inputs in zip(outs, each_inputs, strict=True)]
-
-        jitted = self.jax.jit(run_all, donate_argnums=() if case.allocates else 0, keep_unused=True)
-        compiled = jitted.lower(outs, each_inputs).compile()
-
-        def call() -> None:
-            outs[:] = compiled(outs, each_inputs)
-
-        return Contender(call, wait=lambda: outs[-1].block_until_ready(), repeats=repeats)
-
-
-# Per peer: its library, the module that must be installed, and the kinds of device it runs on.
-PEERS: dict[str, tuple[Callable[[str], Library], str, tuple[str, ...]]] = {
-    "numpy": (NumPy, "numpy", ("cpu",)),
-    "cupy": (CuPy, "cupy", ("cuda",)),
-    "torch": (Torch, "torch", ("cpu", "cuda")),
-    "jax": (Jax, "jax", ("cpu", "cuda")),
-    "torch.compile": (CompiledTorch, "torch", ("cpu", "cuda")),
-}
-
-
-def installed_peers(device: str) -> list[str]:
-    kind = device.partition(":")[0]
-    return [
-        name
-        for name, (_, module, kinds) in PEERS.items()
-        if kind in kinds and importlib.util.find_spec(module)
-    ]
+        return bool(self.torch.equal(self.bytes_of(result), self.bytes_of(expected)))
 
 
 def hosts(device: str) -> list[Host]:

@@ -12,6 +12,7 @@ from permutile.cli.bench import libraries
 from permutile.cli.bench.case import Array, Case, Data
 from permutile.cli.bench.clocks import Clock, Contender, CpuClock
 from permutile.cli.bench.gpu_clock import GpuClock
+from permutile.cli.bench.peers import PEERS
 from permutile.cli.messages import first_line
 
 OURS = "permutile"
@@ -44,7 +45,7 @@ class Bench:
         self.peers: dict[str, libraries.Library] = {}
         for name in peers:
             with self._skipping(name):
-                self.peers[name] = libraries.PEERS[name][0](device)
+                self.peers[name] = PEERS[name][0](device)
 
     def measure(self, case: Case) -> Result:
         dtypes = [data.dtype for data in (case.output, *case.inputs)]
@@ -61,7 +62,7 @@ class Bench:
         own_medians, peer_medians = self._interleave([*copies, *ours.values()], list(peers.values()))
         seconds = dict(zip(ours, own_medians[len(copies) :], strict=True))
         # Checked last, so that the code checked is the code that was timed.
-        correct = all(host.check(case, form, inputs) for form in forms.values())
+        correct = all(host.check(case, form, out, inputs) for form in forms.values())
         return Result(
             case,
             correct,

@@ -3,8 +3,9 @@
 from importlib.resources import files
 from pathlib import Path
 
-from permutile.cli.bench import fused, kernels, libraries
+from permutile.cli.bench import fused, kernels
 from permutile.cli.bench.case import Case
+from permutile.cli.bench.peers import installed_peers
 from permutile.cli.bench.permutations import random_cases, read_cases
 from permutile.cli.parsing import parse_names
 from permutile.errors import ArgumentError
@@ -40,7 +41,7 @@ def _first_of_each_group(cases: list[Case]) -> list[Case]:
 
 
 def choose_peers(names: str | None, device: str, quick: bool) -> list[str]:
-    installed = libraries.installed_peers(device)
+    installed = installed_peers(device)
     if names is None:  # torch.compile takes seconds to compile each case
         return [peer for peer in installed if not (quick and peer == "torch.compile")]
     wanted = [name for name in parse_names(names.lower()) if name != "none"]

@@ -6,18 +6,16 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TypeAlias
 
 import numpy as np
 
 import permutile as pt
+from permutile.arrays.host import NumpyArray
 from permutile.axes import inverse_axes, merge, pick
 from permutile.cli.files.blocks import blocks, choose_block, fastest_first, runs
 from permutile.cli.files.npy import ArrayFile
 from permutile.errors import ArgumentError
 from permutile.view import View
-
-Buffer: TypeAlias = np.ndarray[Any, Any]
 
 
 @contextmanager
@@ -68,7 +66,7 @@ def write_at(descriptor: int, data: memoryview, offset: int) -> None:
         data, offset = data[count:], offset + count
 
 
-def _read(source: ArrayFile, part: View, buffer: Buffer) -> None:
+def _read(source: ArrayFile, part: View, buffer: NumpyArray) -> None:
     with failing_to("read", source.path):
         for offset, run in _runs_in(buffer, part):
             while run:
@@ -78,7 +76,7 @@ def _read(source: ArrayFile, part: View, buffer: Buffer) -> None:
                 run, offset = run[count:], offset + count
 
 
-def _runs_in(buffer: Buffer, part: View) -> Iterator[tuple[int, memoryview]]:
+def _runs_in(buffer: NumpyArray, part: View) -> Iterator[tuple[int, memoryview]]:
     """Each run's offset in the file, and its place in a buffer that holds the runs back to back."""
     length, offsets = runs(part)
     memory = buffer.data
@@ -86,7 +84,7 @@ def _runs_in(buffer: Buffer, part: View) -> Iterator[tuple[int, memoryview]]:
         yield offset, memory[number * length : (number + 1) * length]
 
 
-def _packed(buffer: Buffer, part: View) -> Buffer:
+def _packed(buffer: NumpyArray, part: View) -> NumpyArray:
     """The block in such a buffer, with the axes of `part`."""
     order = tuple(reversed(fastest_first(part)))
     return (
