@@ -50,7 +50,9 @@ class Jax(Library):
         return functools.partial(case.jax, self.jax)
 
     def contender(self, case: Case) -> Contender:
-        form, repeats = self.form(case), JAX_GPU_REPEATS if self.on_gpu else 1
+        form = self.form(case)
+        # With no inputs to tell the repeats apart, XLA would do one and copy it.
+        repeats = JAX_GPU_REPEATS if self.on_gpu and case.inputs else 1
         out, *inputs = self.arrays(case)
         outs = [out, *(out.copy() for _ in range(repeats - 1))]
         # The inputs are passed once per repeat, so XLA cannot see that it does the same work again.
