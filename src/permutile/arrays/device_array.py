@@ -10,6 +10,7 @@ from permutile import axes
 from permutile.arrays import dlpack
 from permutile.arrays.adapter import DEFAULT_STREAM, LEGACY_STREAM, Adapter, Allocator, Operand, Signature
 from permutile.arrays.devices import ordinal
+from permutile.arrays.dynamo import outside_graphs
 from permutile.arrays.host import NumpyArray, address_of
 from permutile.arrays.strided import Strided
 from permutile.dtypes import DType
@@ -74,6 +75,7 @@ class DeviceArray(Strided):
             )
         return self._with_view(view)
 
+    @outside_graphs
     def to_numpy(self) -> NumpyArray:
         """A C-contiguous copy on the host. It waits for the work that is queued on this array."""
         low, high = self._view.span()

@@ -49,12 +49,12 @@ def _aligned_empty(shape: Shape, dtype: DType) -> NumpyArray:
     return np.ndarray(shape, dtype, memory, -address_of(memory) % ALIGNMENT)
 
 
-def _has_backend(device: str) -> bool:
+def local_devices(platform: str) -> list[Any]:
+    """Empty where JAX lacks that back end."""
     try:
-        jax.devices("cpu" if device == "cpu" else "cuda")
+        return list(jax.local_devices(backend=platform))
     except RuntimeError:
-        return False
-    return True
+        return []
 
 
 class JaxAdapter(DLPackAdapter):
@@ -86,7 +86,7 @@ class JaxAdapter(DLPackAdapter):
     def finish(self, array: Any) -> Any:
         # JAX has no arrays in Fortran order.
         in_c_order = array.strides == dense_strides(array.shape, array.dtype.itemsize) or array.size <= 1
-        if not (in_c_order and can_hold(array.dtype) and _has_backend(array.device)):
+        if not (in_c_order and can_hold(array.dtype) and local_devices(array.device.partition(":")[0])):
             return array
         # Under `jit`, a call on arrays that are not traced still runs at once.
         with jax.ensure_compile_time_eval():

@@ -4,6 +4,7 @@ from typing import Any, NoReturn, Self
 
 from permutile.arrays.adapter import Adapter, Operand, Signature
 from permutile.arrays.device_array import plain_empty
+from permutile.arrays.dynamo import outside_graphs
 from permutile.arrays.registry import adapter_of, borrow, register
 from permutile.arrays.strided import Strided
 from permutile.dtypes import DType
@@ -28,6 +29,7 @@ class Window(Strided):
         raise UnsupportedError("a view cannot be pickled: pickle the array, or a pt.copy of the view")
 
 
+@outside_graphs
 def view(x: Any) -> Window:
     """A window on any array, with NumPy's basic slicing and `transpose`. It copies nothing."""
     if isinstance(x, Window):

@@ -1,10 +1,14 @@
 """Arrays that have no memory to lend yet, or that carry a history, go through their framework's machinery.
 
-Each module that `route` gives has the public `permute`, `contiguous`, `copy`, `rearrange` and `elementwise`.
+The modules that `route` gives have the layout functions of `api`, with the same signatures.
 """
 
 import sys
 from typing import Any
+
+from numpy import ndarray
+
+from permutile.arrays.dynamo import under_dynamo
 
 
 def route(x: Any) -> Any:
@@ -12,13 +16,13 @@ def route(x: Any) -> Any:
 
     Dynamo traces this. It follows import statements, and would stumble over a cache or over `importlib`.
     """
-    if hasattr(x, "__torch_function__") and "torch" in sys.modules:
-        import torch
+    if under_dynamo():
+        import permutile.integrations.torch_compile as torch_compile
 
-        if torch.compiler.is_dynamo_compiling():
-            import permutile.integrations.torch_compile as torch_compile
-
-            return torch_compile
+        return torch_compile
+    if type(x) is ndarray:
+        return None
+    if isinstance(x, getattr(sys.modules.get("torch"), "Tensor", ())):
         import permutile.integrations.torch_calls as torch_calls
 
         return torch_calls if torch_calls.is_tracked(x) else None

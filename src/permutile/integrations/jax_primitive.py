@@ -1,5 +1,6 @@
 """`permutile_permute`, the one JAX primitive: a permutation with a cast, run by a custom call."""
 
+import atexit
 import functools
 import json
 from typing import Any, NamedTuple
@@ -11,6 +12,7 @@ from jax.interpreters import ad, batching, mlir
 
 from permutile import arrays, layout
 from permutile.arrays.device_array import plain_empty
+from permutile.arrays.jax_adapter import local_devices
 from permutile.axes import batched_axes, inverse_axes
 from permutile.dtypes import DType, as_dtype
 from permutile.integrations import xla_ffi
@@ -20,6 +22,7 @@ from permutile.view import Shape, View, dense_strides
 NAME = "permutile_permute"
 
 permute_p = Primitive(NAME)
+_platforms_used: set[str] = set()
 
 
 def _eager(x: Any, *, axes: Shape, dtype: DType) -> Any:
@@ -52,6 +55,7 @@ def _batched(operands: tuple[Any], dims: tuple[int], *, axes: Shape, dtype: DTyp
 
 def _lower(context: Any, x: Any, *, axes: Shape, dtype: DType) -> Any:
     """The call describes itself in full, so that another process can run it from JAX's compilation cache."""
+    _platforms_used.update(context.module_context.platforms)
     problem = json.dumps([axes, context.avals_in[0].dtype.name, dtype.name])
     return jax.ffi.ffi_lowering(NAME)(context, x, problem=problem)
 
@@ -93,6 +97,14 @@ def _execute(call: xla_ffi.Call) -> None:
         return
     with cuda.stream(call.stream):  # XLA may run us on a thread that is inside `pt.stream`
         layout.permute(x, axes, out, target)
+
+
+@atexit.register
+def _finish_queued_calls() -> None:
+    """A handler called after the interpreter's end would hang. A device runs computations in order."""
+    for platform in _platforms_used:
+        for device in local_devices(platform):
+            (jax.device_put(0, device) + 1).block_until_ready()
 
 
 arrays.register(_XlaBuffer, _XlaAdapter())

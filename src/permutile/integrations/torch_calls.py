@@ -14,8 +14,8 @@ from permutile.errors import ArgumentError, UnsupportedError
 from permutile.integrations.torch_operator import is_traced, move
 
 
-def is_tracked(x: Any) -> bool:
-    return isinstance(x, torch.Tensor) and (needs_gradient(x) or is_traced())
+def is_tracked(x: torch.Tensor) -> bool:
+    return needs_gradient(x) or is_traced()
 
 
 def permute(x: torch.Tensor, axes: Any = None, *, out: Any = None, dtype: Any = None) -> Any:

@@ -4,7 +4,6 @@ Dynamo puts a call of `torch_calls` in its graph unread. The next stage runs tha
 records our operator, so none of our validation has to be code that Dynamo can follow.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,35 +13,42 @@ from permutile.dtypes import as_dtype
 from permutile.integrations import torch_calls
 
 
-def permute(x: torch.Tensor, axes: Any = None, *, out: Any = None, dtype: Any = None) -> Any:
-    return _in_graph("permute", x, (axes,), out, _dtype_name(dtype), {})
+def permute(x: Any, axes: Any = None, *, out: Any = None, dtype: Any = None) -> Any:
+    if not _are_tensors(x, out):
+        return _between_graphs("permute", x, axes, out, dtype)
+    return _in_graph("permute", x, axes, out=out, dtype=_dtype_name(dtype))
 
 
-def contiguous(x: torch.Tensor, order: str = "C") -> Any:
-    return _contiguous(x, order)
+def contiguous(x: Any, order: str = "C") -> Any:
+    if not _are_tensors(x, None):
+        return _between_graphs("contiguous", x, order)
+    return _in_graph("contiguous", x, order)
 
 
-def copy(x: torch.Tensor, *, out: Any = None, dtype: Any = None, device: Any = None) -> Any:
-    return _in_graph("copy", x, (), out, _dtype_name(dtype), {"device": device})
+def copy(x: Any, *, out: Any = None, dtype: Any = None, device: Any = None) -> Any:
+    if not _are_tensors(x, out):
+        return _between_graphs("copy", x, out, dtype, device)
+    return _in_graph("copy", x, out=out, dtype=_dtype_name(dtype), device=device)
 
 
-def rearrange(x: torch.Tensor, pattern: str, /, *, out: Any = None, dtype: Any = None, **sizes: Any) -> Any:
-    return _in_graph("rearrange", x, (pattern,), out, _dtype_name(dtype), sizes)
+def rearrange(x: Any, pattern: str, /, *, out: Any = None, dtype: Any = None, **sizes: Any) -> Any:
+    if not _are_tensors(x, out):
+        return _between_graphs("rearrange", x, pattern, out, dtype, sizes)
+    return _in_graph("rearrange", x, pattern, out=out, dtype=_dtype_name(dtype), **sizes)
 
 
-@torch.compiler.disable(reason="pt.elementwise is not a torch operator")
-def elementwise(fn: Callable[..., Any], *operands: Any, out: Any = None, dtype: Any = None) -> Any:
-    return layout.elementwise(fn, operands, out, dtype)
+def _are_tensors(x: Any, out: Any) -> bool:
+    return isinstance(x, torch.Tensor) and (out is None or isinstance(out, torch.Tensor))
 
 
 @torch.compiler.allow_in_graph
-def _in_graph(
-    name: str, x: Any, arguments: tuple[Any, ...], out: Any, dtype: Any, options: dict[str, Any]
-) -> Any:
-    return getattr(torch_calls, name)(x, *arguments, out=out, dtype=dtype, **options)
+def _in_graph(name: str, /, *arguments: Any, **options: Any) -> Any:
+    return getattr(torch_calls, name)(*arguments, **options)
 
 
-_contiguous = torch.compiler.allow_in_graph(torch_calls.contiguous)
+@torch.compiler.disable
+def _between_graphs(name: str, *arguments: Any) -> Any:
+    return getattr(layout, name)(*arguments)
 
 
 @torch.compiler.assume_constant_result

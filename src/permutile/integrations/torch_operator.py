@@ -42,7 +42,7 @@ def move(x: torch.Tensor, axes: Sequence[int], dtype: torch.dtype, device: torch
 def _run(x: torch.Tensor, axes: Sequence[int], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
     """The dispatcher costs more than a small move, so a tensor with memory of its own goes round it."""
     run = torch.ops.permutile.permute.default if is_traced() or not torch._C._has_storage(x) else _compute
-    result: torch.Tensor = run(x, axes, dtype, device)
+    result: torch.Tensor = run(x, axes, dtype, None if device == x.device else device)
     return result
 
 
