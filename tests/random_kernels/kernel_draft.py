@@ -1,7 +1,6 @@
 """A random kernel while it is being written: its arguments, its lines, and the variables in scope."""
 
 import math
-import random
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -15,6 +14,7 @@ FLOATS = [dtypes.as_dtype(name) for name in ("float16", "bfloat16", "float32", "
 COMPLEXES = [np.dtype("complex64"), np.dtype("complex128")]
 COMPUTED = [dtypes.BOOL, *INTEGERS, *FLOATS, *COMPLEXES, *3 * [dtypes.FLOAT32], np.dtype("int32")]
 ONLY_STORED = [dtypes.as_dtype(name) for name in (*dtypes.FLOAT8_NAMES, ">f4", ">i2", ">u8")]
+MOST_AXES = 5
 
 
 class Tile(NamedTuple):
@@ -44,13 +44,13 @@ def quoted(dtype):
 
 
 class Draft:
-    def __init__(self, seed):
-        self.rng = random.Random(seed)
+    def __init__(self, rng, leaves, forms, largest, may_keep):
+        self.rng, self._leaves, self._forms = rng, leaves, forms
         self.outputs, self.inputs, self.scalars, self.lines = [], [], {}, []
         self.tiles = []  # those in scope that every target computes exactly alike
         self.integers = []  # source of the Python-like integers in scope
-        self.largest = 0  # elements in any one tile
-        self.may_keep = True  # whether tiles are small enough to be reduced or carried
+        self.largest = largest  # elements in any one tile
+        self.may_keep = may_keep  # whether tiles are small enough to be reduced or carried
         self._indent = self._names = 0
 
     def chance(self, probability):
@@ -69,6 +69,15 @@ class Draft:
         if exact:
             self.tiles.append(tile)
         return tile
+
+    def tile(self, shape, dtype, depth):
+        """Writes a tile by forms nested up to that deep."""
+        forms = self._forms if depth > 0 else self._leaves
+        while True:
+            (form,) = self.rng.choices(list(forms), list(forms.values()))
+            result = form(self, tuple(shape), dtype, depth - 1)
+            if result is not None:
+                return self.cast(result, dtype)
 
     def cast(self, tile, dtype):
         if tile.dtype == dtype:
@@ -90,6 +99,10 @@ class Draft:
     def room(self, shape):
         """How many times larger than `shape` a tile may be."""
         return self.largest // math.prod(shape)
+
+    def broadcastable(self, shape):
+        kept = shape[self.rng.choice([0, self.rng.randint(0, len(shape))]) :]
+        return tuple(1 if self.chance(0.3) else extent for extent in kept)
 
     def permutation(self, rank):
         return tuple(self.rng.sample(range(rank), rank))

@@ -1,15 +1,32 @@
 """Writes a random kernel, with arguments for it, from a seed."""
 
 import math
+import random
 from typing import NamedTuple
 
+from flow_forms import store
 from kernel_draft import FLOATS, ONLY_STORED, Argument, Draft, Line
 from random_arrays import random_layout
-from tile_forms import store, tile, unreduced
+from tile_forms import ALL, FUSED, LEAVES
+from value_forms import unreduced
 
 MATH_ULPS = 8  # the interpreter and compiled code may each be 4 from the truth
-SMALL_TILE, LARGE_TILE = 600, 20_000  # elements: a dozen small ones fit in the buffers, and one large may not
-MOST_BLOCKS = 12  # the interpreter runs each in Python
+
+
+class Size(NamedTuple):
+    """A family of kernels."""
+
+    extents: list[int]  # of output tiles
+    largest: int  # elements in any tile
+    counts: list[int]  # of tiles along an axis
+    most_blocks: int  # the interpreter runs each in Python
+    depth: int  # of nested forms
+
+
+_SHORT, _LONG = [1, 2, 3, 3, 4, 5, 7, 8, 16, 17, 32, 64], [1, 3, 16, 32, 50, 64, 100, 128, 256, 1000, 4096]
+SMALL = Size(_SHORT, 600, [1, 2, 2, 3, 4], 12, 4)  # a dozen of these tiles fit the limit on what is kept
+LARGE = Size(_LONG, 20_000, [1, 2, 2, 3, 4], 12, 3)  # one of these may not
+MANY = Size(_SHORT, 600, [1, 5, 9, 16, 33], 150, 2)  # the compiler joins neighbouring tiles
 
 
 class Case(NamedTuple):
@@ -37,21 +54,25 @@ class Case(NamedTuple):
 
 
 def generate(seed):
-    draft = Draft(seed)
-    large = draft.chance(0.2)
-    draft.largest, draft.may_keep = LARGE_TILE if large else SMALL_TILE, not large or draft.chance(0.3)
-    rank = draft.rng.choice([0, *6 * [1], *14 * [2], *10 * [3], *3 * [4]])
-    grid = _shrunk(draft, [draft.rng.choice([1, 2, 2, 3, 4]) for _ in range(rank)], MOST_BLOCKS)
-    for _ in range(draft.rng.choice([1, 1, 1, 2, 3])):
-        _add_output(draft, grid, large)
+    rng = random.Random(seed)
+    (size,) = rng.choices([SMALL, LARGE, MANY], [6, 2.5, 1.5])
+    may_keep = size is SMALL or rng.random() < 0.4
+    draft = Draft(rng, LEAVES, ALL if may_keep else FUSED, size.largest, may_keep)
+    (rank,) = rng.choices(range(5), [1, 6, 14, 10, 3])
+    grid = _shrunk(draft, rng.choices(size.counts, k=rank), size.most_blocks)
+    for _ in range(rng.choice([1, 1, 1, 2, 3])):
+        _add_output(draft, grid, size)
     draft.integers = [draft.new_scalar(draft.rng.randint(-3, 9))]
     for axis in range(rank):
         draft.integers += [*3 * [f"tl.block_index()[{axis}]"], f"tl.grid()[{axis}]"]
         draft.integers += [f"{draft.outputs[0].name}.{member}[{axis}]" for member in ("shape", "origin")]
+    _require_whole_tiles(draft)
     for output in draft.outputs:
-        depth = draft.rng.randint(1, 4 if len(draft.outputs) == 1 else 3)
+        depth = rng.randint(1, size.depth - (len(draft.outputs) > 1))
         (_store_approximation if output.ulps else store)(draft, output, depth)
-    return Case(seed, draft.outputs + draft.inputs, draft.scalars, _hints(draft, rank), draft.lines, large)
+    return Case(
+        seed, draft.outputs + draft.inputs, draft.scalars, _hints(draft, rank), draft.lines, size is LARGE
+    )
 
 
 def _shrunk(draft, extents, limit):
@@ -61,13 +82,9 @@ def _shrunk(draft, extents, limit):
     return tuple(extents)
 
 
-def _add_output(draft, grid, large):
-    extents = (
-        [1, 3, 16, 32, 50, 64, 100, 128, 256, 1000] if large else [1, 2, 3, 3, 4, 5, 7, 8, 16, 17, 32, 64]
-    )
-    tile_shape = _shrunk(
-        draft, draft.rng.choices(extents, k=len(grid)), draft.largest // draft.rng.choice([1, 4])
-    )
+def _add_output(draft, grid, size):
+    extents = draft.rng.choices(size.extents, k=len(grid))
+    tile_shape = _shrunk(draft, extents, size.largest // draft.rng.choice([1, 4]))
     if draft.outputs and draft.chance(0.5):
         tile_shape = draft.outputs[0].tile_shape
     shape = tuple(
@@ -81,19 +98,27 @@ def _add_output(draft, grid, large):
     draft.outputs.append(Argument(draft.name("out"), layout, tile_shape, MATH_ULPS * approximate))
 
 
+def _require_whole_tiles(draft):
+    """True facts, from which the prover drops masks."""
+    for output in draft.outputs:
+        for axis, (extent, step) in enumerate(zip(output.layout.shape, output.tile_shape, strict=True)):
+            if extent % step == 0 and draft.chance(0.3):
+                draft.write(f"tl.require({output.name}.shape[{axis}] % {step} == 0)")
+
+
 def _store_approximation(draft, output, depth):
     """Rounding differences go straight to an output: any later comparison or cast could magnify them."""
     shape, dtype = output.tile_shape, output.layout.dtype
     if not shape or not draft.may_keep or draft.chance(0.5):
         functions = [f"tl.{name}({{0}})" for name in ("exp", "log", "tanh", "erf", "sin", "cos", "rsqrt")]
         template = draft.rng.choice([*functions, "tl.abs({0}) ** {0}"])
-        text, terms = template.format(tile(draft, shape, dtype, depth)), 0
+        text, terms = template.format(draft.tile(shape, dtype, depth)), 0
     else:
         # A sum of positive terms loses at most an ulp for each.
         extents, arguments = unreduced(draft, shape)
         if softmax := draft.chance(0.5):
             extents, arguments = shape, f"axis={draft.rng.randrange(len(shape))}, keepdims=True"
-        source = tile(draft, extents, dtype, depth)
+        source = draft.tile(extents, dtype, depth)
         positive = draft.define(f"tl.exp(tl.clip({source}, -1, 1))", extents, dtype, exact=False)
         text = f"{positive} / " * softmax + f"tl.sum({positive}, {arguments})"
         count = max(shape) if softmax else math.prod(extents) // math.prod(shape)

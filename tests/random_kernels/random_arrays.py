@@ -21,7 +21,7 @@ class Layout(NamedTuple):
 
 
 def random_layout(rng, shape, dtype, *, writable):
-    """Half are plain, which the fastest code needs. The rest are permuted, reversed, gapped or broadcast."""
+    """Half are dense, as the fastest code needs. The rest step, reverse, broadcast, overlap or misalign."""
     plain = rng.random() < 0.5
     order = list(range(len(shape)))
     if not plain or rng.random() < 0.3:
@@ -31,7 +31,8 @@ def random_layout(rng, shape, dtype, *, writable):
     for axis in reversed(order):
         step = 1 if plain else rng.choice([1, 1, 1, 1, -1, -1, 2, -3, *([] if writable else [0])])
         strides[axis] = pitch * step
-        if step:
+        slides = not (plain or writable) and rng.random() < 0.1  # the next axis overlaps this one
+        if step and not slides:
             pitch *= abs(step) * (shape[axis] + (0 if plain else rng.choice([0, 0, 1, 3])))
     misalignment = rng.randrange(64) if odd_bytes else rng.choice([0, 0, 16, dtype.itemsize])
     return Layout(shape, dtype, tuple(strides), misalignment)

@@ -6,7 +6,7 @@ from kernel_generator import generate
 from kernel_trial import compare, interpreted
 
 BATCHES = 10
-SEEDS = {"cpu": range(150), "emulated": range(150, 300), "aarch64": range(300, 400), "cuda": range(500)}
+SEEDS = {"cpu": range(250), "emulated": range(250, 500), "aarch64": range(100), "cuda": range(500)}
 
 
 @pytest.mark.parametrize("batch", range(BATCHES))

@@ -204,6 +204,8 @@ class MicroTile:
             held = list(
                 dict.fromkeys(self.points.project(lanes, node.axes) for lanes in self.arrangement(node.guide))
             )
+            covered = set().union(*held)  # of the points that share an address, the guide holds only one
+            held += [lanes for lanes in wanted if not covered.issuperset(lanes)]
             return self._moved(held, self.evaluate(node.operands[0], held), list(wanted), node.dtype.itemsize)
         results = []
         for lanes, k in wanted.items():
