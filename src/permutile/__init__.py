@@ -3,8 +3,10 @@
 The names in `__all__`, and those of `permutile.language.__all__`, are public. Everything else is private.
 """
 
+from typing import TYPE_CHECKING
+
+from permutile import lazy
 from permutile.api import (
-    PermutePlan,
     arange,
     contiguous,
     copy,
@@ -27,11 +29,30 @@ from permutile.errors import (
     PreconditionError,
     UnsupportedError,
 )
-from permutile.kernel import kernel, partition
-from permutile.language.interpreter import interpret
 from permutile.runtime.counters import cache_info
 from permutile.runtime.cuda import stream, synchronize
 from permutile.runtime.threads import get_num_threads, set_num_threads
+
+if TYPE_CHECKING:
+    from permutile.kernel.decorator import kernel
+    from permutile.kernel.partitions import partition
+    from permutile.language.interpreter import interpret
+    from permutile.plan import PermutePlan
+else:
+    # A subpackage takes its name here when it is first imported. Get that over with, and free the name.
+    from permutile import kernel
+
+    del kernel
+    __getattr__ = lazy.importer(
+        globals(),
+        {
+            "kernel.decorator": ["kernel"],
+            "kernel.partitions": ["partition"],
+            "language": [],
+            "language.interpreter": ["interpret"],
+            "plan": ["PermutePlan"],
+        },
+    )
 
 __version__ = "0.1.0"
 
@@ -66,3 +87,7 @@ __all__ = [
     "view",
     "zeros",
 ]
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__, "language"})

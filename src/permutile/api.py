@@ -1,4 +1,5 @@
-"""The public layout functions. Each goes to `layout`, or to a framework's integration if its array needs one.
+"""The public layout functions. Each takes the shortest way that serves its array: NumPy's own, that of a
+framework's integration, or `layout`.
 
 They take NumPy, torch, CuPy and JAX arrays, `DeviceArray`, and any producer of DLPack or the CUDA array
 interface, with any strides. A result is C-contiguous, on the inputs' device, and of the type of the first
@@ -11,8 +12,9 @@ from typing import Any, Literal, TypeAlias
 from numpy import ndarray
 
 from permutile import layout
-from permutile.dtypes import as_dtype
+from permutile.arrays.dynamo import outside_graphs, under_dynamo
 from permutile.integrations import route
+from permutile.layout import numpy_moves
 
 ShapeLike: TypeAlias = int | Sequence[int]
 
@@ -26,14 +28,20 @@ def permute(x: Any, axes: Sequence[int] | None = None, *, out: Any = None, dtype
         out: Where to write the result, with any strides. It is returned.
         dtype: Cast to this type in the same pass. Without it, each element's bits are copied.
     """
-    if type(x) is not ndarray and (integration := route(x)) is not None:
+    if type(x) is ndarray and not under_dynamo():
+        if dtype is None and (done := numpy_moves.permute(x, axes, out)) is not None:
+            return done
+    elif (integration := route(x)) is not None:
         return integration.permute(x, axes, out=out, dtype=dtype)
     return layout.permute(x, axes, out, dtype)
 
 
 def contiguous(x: Any, order: Literal["C", "F"] = "C") -> Any:
     """Returns `x` itself if it is contiguous in C or Fortran order, as asked, and else a copy that is."""
-    if type(x) is not ndarray and (integration := route(x)) is not None:
+    if type(x) is ndarray and not under_dynamo():
+        if (done := numpy_moves.contiguous(x, order)) is not None:
+            return done
+    elif (integration := route(x)) is not None:
         return integration.contiguous(x, order)
     return layout.contiguous(x, order)
 
@@ -47,7 +55,10 @@ def copy(x: Any, *, out: Any = None, dtype: Any = None, device: Any = None) -> A
         dtype: Cast to this type in the same pass. It is needed whenever `out` differs from `x` in dtype.
         device: Where the result goes: by default where `out` is, or else where `x` is.
     """
-    if type(x) is not ndarray and (integration := route(x)) is not None:
+    if type(x) is ndarray and not under_dynamo():
+        if dtype is None and device is None and (done := numpy_moves.copy(x, out)) is not None:
+            return done
+    elif (integration := route(x)) is not None:
         return integration.copy(x, out=out, dtype=dtype, device=device)
     return layout.copy(x, out, dtype, device)
 
@@ -62,11 +73,15 @@ def rearrange(x: Any, pattern: str, /, *, out: Any = None, dtype: Any = None, **
         dtype: Cast to this type in the same pass.
         sizes: The extents of those axes of the pattern that the shape of `x` does not settle.
     """
-    if type(x) is not ndarray and (integration := route(x)) is not None:
+    if type(x) is ndarray and not under_dynamo():
+        if dtype is None and (done := numpy_moves.rearrange(x, pattern, out, sizes)) is not None:
+            return done
+    elif (integration := route(x)) is not None:
         return integration.rearrange(x, pattern, out=out, dtype=dtype, **sizes)
     return layout.rearrange(x, pattern, out, dtype, sizes)
 
 
+@outside_graphs
 def elementwise(fn: Callable[..., Any], *operands: Any, out: Any = None, dtype: Any = None) -> Any:
     """Applies `fn` to the elements of arrays in any layouts, broadcast together, in one pass.
 
@@ -77,11 +92,12 @@ def elementwise(fn: Callable[..., Any], *operands: Any, out: Any = None, dtype: 
         dtype: Cast the result to this type. It is needed whenever `out` differs from the result in dtype.
     """
     for operand in operands:
-        if type(operand) is not ndarray and (integration := route(operand)) is not None:
+        if (integration := route(operand)) is not None:
             return integration.elementwise(fn, *operands, out=out, dtype=dtype)
     return layout.elementwise(fn, operands, out, dtype)
 
 
+@outside_graphs
 def full(shape: ShapeLike, value: Any, dtype: Any = None, *, like: Any = None, device: Any = None) -> Any:
     """A new array in which every element is `value`.
 
@@ -95,21 +111,25 @@ def full(shape: ShapeLike, value: Any, dtype: Any = None, *, like: Any = None, d
     return layout.full(shape, value, dtype, like, device)
 
 
+@outside_graphs
 def zeros(shape: ShapeLike, dtype: Any = None, *, like: Any = None, device: Any = None) -> Any:
     """A new array of zeros: float64, unless `dtype` or `like` says otherwise. See `full`."""
     return layout.zeros(shape, dtype, like, device)
 
 
+@outside_graphs
 def ones(shape: ShapeLike, dtype: Any = None, *, like: Any = None, device: Any = None) -> Any:
     """A new array of ones: float64, unless `dtype` or `like` says otherwise. See `full`."""
     return layout.ones(shape, dtype, like, device)
 
 
+@outside_graphs
 def empty(shape: ShapeLike, dtype: Any = None, *, like: Any = None, device: Any = None) -> Any:
     """A new array with any contents: float64, unless `dtype` or `like` says otherwise. See `full`."""
     return layout.empty(shape, dtype, like, device)
 
 
+@outside_graphs
 def arange(
     start: float,
     stop: float | None = None,
@@ -127,6 +147,7 @@ def arange(
     return layout.arange(start, stop, step, dtype, like, device)
 
 
+@outside_graphs
 def fill(out: Any, value: Any) -> Any:
     """Sets every element of `out`, which may have any strides, and returns it.
 
@@ -134,36 +155,3 @@ def fill(out: Any, value: Any) -> Any:
     Python integer must fit an integer dtype.
     """
     return layout.fill(out, value)
-
-
-class PermutePlan(layout.Plan):
-    """A permutation that is checked and compiled ahead of its calls. It always runs compiled code.
-
-    The kernel is for contiguous, aligned arrays; other layouts may compile when they are first met.
-
-    Args:
-        shape: That of the input.
-        axes: As for `permute`.
-        dtype: That of the input and the output.
-        device: Where they are.
-        hints: As for `kernel`. Here `block_order` lists the output's axes.
-    """
-
-    def __call__(self, x: Any, out: Any = None) -> Any:
-        """Permutes `x`, into `out` if that is given. Both may have any strides."""
-        if type(x) is not ndarray and (integration := route(x)) is not None:
-            self._check_routed(x)
-            return integration.permute(x, self.axes, out=out, dtype=None)
-        return layout.Plan.__call__(self, x, out)
-
-    def check(self, x: Any, out: Any = None) -> None:
-        """Raises what `plan(x, out)` would raise, and touches nothing."""
-        if route(x) is None or out is not None:
-            layout.Plan.check(self, x, out)
-        else:
-            self._check_routed(x)
-
-    def _check_routed(self, x: Any) -> None:
-        """Only torch's tensors know their device while they are traced."""
-        device = str(x.device) if hasattr(x, "__torch_function__") else self.device
-        self._check_input(tuple(x.shape), as_dtype(x.dtype), device)

@@ -7,7 +7,7 @@ from permutile.arrays import as_device
 from permutile.axes import inverse_axes, normalise_axes, normalise_shape, pick, transpose
 from permutile.dtypes import DType, as_dtype
 from permutile.errors import DeviceError
-from permutile.kernel import CompiledKernel, Launch
+from permutile.kernel.compiled import CompiledKernel
 from permutile.layout import kernels
 from permutile.layout.canonical import memory_order, simplify_move
 from permutile.layout.move import Move
@@ -15,6 +15,7 @@ from permutile.layout.results import check_size
 from permutile.layout.tasks import kernel_arguments, prepare_launch
 from permutile.runtime.backends import backend_for
 from permutile.runtime.host import named_target
+from permutile.runtime.launch import Launch
 from permutile.targets import Target
 from permutile.view import Shape, View, dense_strides
 

@@ -3,16 +3,13 @@
 from collections.abc import Hashable, Mapping
 from typing import Any
 
-from numpy import empty, ndarray
-
 from permutile.arrays import Operand, as_device, borrow
-from permutile.axes import MAX_RANK, as_integers, is_contiguous, normalise_axes, reshape, transpose
+from permutile.axes import as_integers, is_contiguous, normalise_axes, reshape, transpose
 from permutile.dtypes import as_dtype
 from permutile.errors import ArgumentError
-from permutile.layout import numpy_moves
 from permutile.layout.execute import execute
 from permutile.layout.move import MOVE, check_cast
-from permutile.layout.patterns import Recipe, recipe
+from permutile.layout.patterns import recipe
 from permutile.layout.results import Result, destination
 from permutile.layout.transfer import transfer
 from permutile.layout.warm import Call, replay
@@ -20,8 +17,6 @@ from permutile.view import Shape, View
 
 
 def permute(x: Any, axes: Any, out: Any, dtype: Any) -> Any:
-    if type(x) is ndarray and dtype is None and (done := numpy_moves.permute(x, axes, out, MOVE)) is not None:
-        return done
     request = ("reverse", dtype) if axes is None else ("permute", as_integers(axes), dtype)
     if (done := replay(request, (x,), out)) is not None:
         return done
@@ -33,12 +28,6 @@ def permute(x: Any, axes: Any, out: Any, dtype: Any) -> Any:
 def contiguous(x: Any, order: Any) -> Any:
     if not isinstance(order, str) or order not in ("C", "F"):
         raise ArgumentError(f'order must be "C" or "F", not {order!r}')
-    if type(x) is ndarray and not x.dtype.hasobject:
-        if x.flags.c_contiguous if order == "C" else x.flags.f_contiguous:
-            return x
-        done = numpy_moves.copy(x, None if order == "C" else empty(x.shape, x.dtype, "F"), MOVE)
-        if done is not None:
-            return done
     request = ("contiguous", order)
     if (done := replay(request, (x,), None)) is not None:
         return done
@@ -52,9 +41,6 @@ def contiguous(x: Any, order: Any) -> Any:
 def copy(x: Any, out: Any, dtype: Any, device: Any) -> Any:
     if device is not None:
         device = as_device(device)
-    plain = type(x) is ndarray and dtype is None and device in (None, "cpu")
-    if plain and (done := numpy_moves.copy(x, out, MOVE)) is not None:
-        return done
     request = ("copy", dtype, device)
     if (done := replay(request, (x,), out)) is not None:
         return done
@@ -69,10 +55,6 @@ def copy(x: Any, out: Any, dtype: Any, device: Any) -> Any:
 
 
 def rearrange(x: Any, pattern: str, out: Any, dtype: Any, sizes: Mapping[str, Any]) -> Any:
-    if type(x) is ndarray and dtype is None:
-        done = _rearrange_numpy(x, recipe(pattern, x.shape, sizes), out)
-        if done is not None:
-            return done
     request: Hashable = ("rearrange", pattern, dtype, *sizes, as_integers(tuple(sizes.values())))
     if (done := replay(request, (x,), out)) is not None:
         return done
@@ -82,17 +64,6 @@ def rearrange(x: Any, pattern: str, out: Any, dtype: Any, sizes: Mapping[str, An
     source = source._replace(view=transpose(_split(source.view, split), axes))
     output = target.operand._replace(view=_split(target.operand.view, source.view.shape))
     return execute(MOVE, target._replace(operand=output), [source], Call(request, (x,)))
-
-
-def _rearrange_numpy(x: Any, steps: Recipe, out: Any) -> Any:
-    split, axes, final = steps
-    if len(split) > MAX_RANK or not (out is None or (type(out) is ndarray and out.shape == final)):
-        return None
-    source = x.reshape(split).transpose(axes)
-    if out is None:
-        done = numpy_moves.copy(source, None, MOVE)
-        return None if done is None else done.reshape(final)
-    return None if numpy_moves.copy(source, out.reshape(source.shape), MOVE) is None else out
 
 
 def _split(view: View, shape: Shape) -> View:

@@ -11,7 +11,7 @@ from permutile.arrays.numpy_adapter import ADAPTER as NUMPY
 from permutile.axes import index, normalise_shape
 from permutile.dtypes import FLOAT64, INT64, DType, as_dtype, kind, unsigned
 from permutile.errors import ArgumentError
-from permutile.kernel import Output
+from permutile.kernel.arguments import Output
 from permutile.layout import kernels
 from permutile.layout.canonical import simplify, split_elements, widest_word
 from permutile.layout.elements import element_bytes, held

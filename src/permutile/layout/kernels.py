@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, Literal, TypeAlias
 
 from permutile import language as tl
-from permutile.kernel import kernel
+from permutile.kernel.decorator import kernel
 
 # What an operand of `elementwise` is: an input, a run-time scalar, or the output itself.
 Role: TypeAlias = Literal["input", "scalar", "output"]

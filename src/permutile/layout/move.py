@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from permutile.arrays import as_numpy
+from permutile.arrays import as_numpy, borrow
+from permutile.arrays.host import NumpyArray, address_of
 from permutile.axes import broadcast, merge
 from permutile.dtypes import DType, kind
 from permutile.errors import UnsupportedError
@@ -12,11 +13,11 @@ from permutile.layout import handoff, kernels
 from permutile.layout.canonical import simplify, simplify_move
 from permutile.layout.tasks import Step, Task, is_output, kernel_arguments, prepare_launch, rebased
 from permutile.lower.launch import Hints
+from permutile.runtime.backends import backend_for
+from permutile.runtime.executable import BetweenNumpy
+from permutile.runtime.launch import Launch
 from permutile.targets import Target
 from permutile.view import View
-
-# What checking and borrowing its arrays adds to a call that is not warm.
-COLD_CALL_SECONDS = 30e-6
 
 
 class Move(Task):
@@ -41,7 +42,17 @@ class Move(Task):
         if not (self.may_delegate and on_host and handoff.is_allowed(output.nbytes)):
             return False
         to, origin = map(as_numpy, merge([output, broadcast(source, output.shape)]))
-        return handoff.copy(to, origin, (output[1:], source[1:]), COLD_CALL_SECONDS)
+        # Only a kernel makes such a call warm, which saves more than NumPy could.
+        return handoff.try_numpy(to, origin, (output[1:], source[1:])) == "done"
+
+    def between_numpy(self, out: NumpyArray, source: NumpyArray) -> BetweenNumpy | None:
+        """A step that takes two NumPy arrays, for any alignment. Only the CPU's own schedule has one."""
+        if not out.nbytes or backend_for("cpu").target.schedule != "cpu":
+            return None
+        step = self.step([borrow(out).view, borrow(source).view])
+        if isinstance(step, Launch) and step.between_numpy is not None:
+            return step.between_numpy
+        return lambda out, source: step((address_of(out), address_of(source)), (), 0)
 
     def hints_for(self, output: View, simple: View) -> Hints | None:
         """Carries the block order over to the simplified axes: each goes where the first of its parts is."""

@@ -1,82 +1,101 @@
 """Moves between plain NumPy arrays, where a whole call may take two microseconds.
 
-NumPy itself applies the axes, so that no argument has to be read here, and all that remains is to copy one
-array to another of the same shape. Whatever is unusual or wrong gets None, and takes the general way.
+NumPy itself applies the axes, so all that remains is to copy one array to another of the same shape. Whatever
+is unusual or wrong gets None, with nothing written, and takes the general way. A program whose moves are all
+small and different never loads the compiler.
 """
 
-import functools
-from collections.abc import Callable, Hashable
-from typing import Any
+from __future__ import annotations
+
+from collections.abc import Hashable, Mapping
+from typing import TYPE_CHECKING, Any
 
 from numpy import empty, may_share_memory, ndarray
 
-from permutile.arrays import borrow
-from permutile.arrays.host import NumpyArray, address_of
+from permutile.arrays.host import NumpyArray
 from permutile.axes import MAX_RANK
-from permutile.dtypes import DType
-from permutile.kernel import Launch
 from permutile.layout import handoff
-from permutile.layout.move import Move
-from permutile.layout.tasks import CALLS_KEPT
+from permutile.layout.patterns import recipe
 from permutile.overlap import overlaps_itself
-from permutile.runtime.backends import backend_for
 from permutile.runtime.caches import launch_cache
-from permutile.view import Shape, View
+from permutile.view import View
+
+if TYPE_CHECKING:
+    from permutile.layout.move import Move
+
+RUNS_KEPT = 2048  # an entry takes a few KiB
 
 _SMALL_AXES = frozenset(range(-MAX_RANK, MAX_RANK))
-_runs = launch_cache(CALLS_KEPT)
+_runs = launch_cache(RUNS_KEPT)
 
 
-def permute(x: NumpyArray, axes: Any, out: Any, task: Move) -> NumpyArray | None:
+def permute(x: NumpyArray, axes: Any, out: Any) -> NumpyArray | None:
     try:
         source = x.transpose(axes)
-        # NumPy reads only an axis's low 32 bits.
+        # NumPy reads only the low 32 bits of an axis.
         if axes is not None and not _SMALL_AXES.issuperset(axes):
             return None
     except (TypeError, ValueError, OverflowError):
         return None
-    return copy(source, out, task)
+    return copy(source, out)
 
 
-def copy(source: NumpyArray, out: Any, task: Move) -> NumpyArray | None:
+def contiguous(x: NumpyArray, order: Any) -> NumpyArray | None:
+    if type(order) is not str or order not in ("C", "F") or x.dtype.hasobject:
+        return None
+    if order == "C":
+        return x if x.flags.c_contiguous else copy(x, None)
+    return x if x.flags.f_contiguous else copy(x, empty(x.shape, x.dtype, "F"))
+
+
+def rearrange(x: NumpyArray, pattern: str, out: Any, sizes: Mapping[str, Any]) -> NumpyArray | None:
+    split, axes, final = recipe(pattern, x.shape, sizes)
+    if len(split) > MAX_RANK:
+        return None
+    source = x.reshape(split).transpose(axes)
+    if out is None:
+        done = copy(source, None)
+        return None if done is None else done.reshape(final)
+    if type(out) is ndarray and out.shape == final and copy(source, out.reshape(source.shape)) is not None:
+        return out
+    return None
+
+
+def copy(source: NumpyArray, out: Any, task: Move | None = None) -> NumpyArray | None:
+    """A plan brings its own task, which always compiles."""
     shape, dtype = source.shape, source.dtype
     key: Hashable
+    result: NumpyArray
     if out is None:
-        key = (shape, source.strides, dtype, task.hints)
-        out = empty(shape, dtype)
+        key, result = (shape, source.strides, dtype, task), empty(shape, dtype)
     elif type(out) is ndarray and out.flags.writeable and not may_share_memory(out, source):
-        key = (shape, source.strides, dtype, task.hints, out.shape, out.strides, out.dtype)
+        key, result = (shape, source.strides, dtype, task, out.shape, out.strides, out.dtype), out
     else:
         return None
-    result: NumpyArray = out
 
     run = _runs.get(key)
     if run is None:
-        if not _is_plain(out, shape, dtype):
+        if dtype.hasobject or not (out is None or _fits(out, source)):
             return None
-        if task.may_delegate and handoff.is_allowed(out.nbytes) and handoff.copy(out, source, key):
+        on_trial = task is None and handoff.is_allowed(result.nbytes)
+        verdict = handoff.try_numpy(result, source, key) if on_trial else "kernel"
+        if verdict == "done":
             return result
-        # The key leaves out alignment, which matters only to the CUDA schedule.
-        if not out.nbytes or backend_for("cpu").target.schedule != "cpu":
+        run = handoff.assign if verdict == "numpy" else (task or _plain_move()).between_numpy(result, source)
+        if run is None:
             return None
-        run = _runs.put(key, _prepare(out, source, task))
-    run(out, source)
+        _runs.put(key, run)
+    run(result, source)
     return result
 
 
-def _is_plain(out: NumpyArray, shape: Shape, dtype: DType) -> bool:
-    if out.shape != shape or out.dtype != dtype or dtype.hasobject:
+def _fits(out: NumpyArray, source: NumpyArray) -> bool:
+    if out.shape != source.shape or out.dtype != source.dtype:
         return False
-    return out.flags.forc or not _overlaps_itself(shape, out.strides, dtype)
+    return out.flags.forc or not overlaps_itself(View(0, out.shape, out.strides, out.dtype, "cpu"))
 
 
-@functools.lru_cache(CALLS_KEPT)
-def _overlaps_itself(shape: Shape, strides: Shape, dtype: DType) -> bool:
-    return overlaps_itself(View(0, shape, strides, dtype, "cpu"))
+def _plain_move() -> Move:
+    from permutile.layout.move import MOVE
 
-
-def _prepare(out: NumpyArray, source: NumpyArray, task: Move) -> Callable[[NumpyArray, NumpyArray], None]:
-    step = task.step([borrow(out).view, borrow(source).view])
-    if isinstance(step, Launch) and step.between_numpy is not None:
-        return step.between_numpy
-    return lambda out, source: step((address_of(out), address_of(source)), (), 0)
+    return MOVE

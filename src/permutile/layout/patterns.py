@@ -4,7 +4,7 @@ import functools
 from collections.abc import Mapping
 from typing import Any, NamedTuple, Self
 
-from permutile.axes import as_integer, normalise_shape, pick
+from permutile.axes import as_integers, normalise_shape, pick
 from permutile.errors import ArgumentError
 from permutile.view import Shape
 
@@ -26,31 +26,31 @@ class Recipe(NamedTuple):
 def recipe(pattern: str, shape: Shape, sizes: Mapping[str, Any]) -> Recipe:
     if not isinstance(pattern, str):
         raise ArgumentError(f"a pattern is a string such as 'h w c -> c h w', not {pattern!r}")
-    try:
-        lengths = tuple([(name, as_integer(size)) for name, size in sizes.items()])
-    except TypeError:
-        raise ArgumentError(f"the sizes of axes must be integers: {dict(sizes)}") from None
-    return _parse(pattern, tuple(shape), lengths)
+    lengths = as_integers(tuple(sizes.values()))
+    if lengths is None:
+        raise ArgumentError(f"the sizes of axes must be integers: {dict(sizes)}")
+    return _parse(pattern, tuple(shape), tuple(sizes), lengths)
 
 
 @functools.lru_cache(RECIPES_KEPT)
-def _parse(pattern: str, shape: Shape, lengths: tuple[tuple[str, int], ...]) -> Recipe:
+def _parse(pattern: str, shape: Shape, names: tuple[str, ...], lengths: Shape) -> Recipe:
     from einops import EinopsError, array_api
 
-    call = f'Error while processing rearrange-reduction pattern "{pattern}" for shape {shape}'
+    sizes = dict(zip(names, lengths, strict=True))
+    call = f'pattern "{pattern}" for shape {shape}'
     if pattern.count("->") != 1:
         raise ArgumentError(f"{call}: it needs exactly one '->'")
-    if any(length < 0 for _, length in lengths):
-        raise ArgumentError(f"{call}: a size is negative in {dict(lengths)}")
+    if any(length < 0 for length in lengths):
+        raise ArgumentError(f"{call}: a size is negative in {sizes}")
     recorder = _Recorder(shape)
     try:
-        array_api.rearrange(recorder, pattern, **dict(lengths))
+        array_api.rearrange(recorder, pattern, **sizes)
     except EinopsError as error:
         raise ArgumentError(str(error).strip()) from None
     except ZeroDivisionError:
         raise ArgumentError(f"{call}: no size can be inferred beside a size of 0") from None
     except TypeError:
-        raise ArgumentError(f"{call}: einops reserves one of the names in {dict(lengths)}") from None
+        raise ArgumentError(f"{call}: einops reserves one of the names in {sizes}") from None
     return recorder.recipe()
 
 

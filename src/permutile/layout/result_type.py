@@ -10,8 +10,7 @@ from permutile.dtypes import BOOL, DType
 from permutile.errors import ArgumentError, CompileError
 from permutile.ir import nodes as ir
 from permutile.ir.source import located
-from permutile.kernel import Output
-from permutile.kernel.arguments import Parameters, describe
+from permutile.kernel.arguments import Output, Parameters, describe
 from permutile.language import values
 from permutile.language.tracer import Signature, trace
 from permutile.layout.kernels import Role, load_operands

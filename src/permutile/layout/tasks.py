@@ -5,12 +5,14 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeAlias
 
 from permutile.axes import broadcast
-from permutile.kernel import Kernel, Launch, Output
+from permutile.kernel.arguments import Output
+from permutile.kernel.decorator import Kernel
 from permutile.lower.launch import Hints
 from permutile.lower.tiling import choose_tile
 from permutile.overlap import same_elements
 from permutile.runtime.backends import backend_for
 from permutile.runtime.caches import launch_cache
+from permutile.runtime.launch import Launch
 from permutile.targets import Target
 from permutile.view import View
 

@@ -1,0 +1,40 @@
+"""The public plan, which also takes the arrays that go to a framework's integration."""
+
+from typing import Any
+
+from permutile.dtypes import as_dtype
+from permutile.integrations import route
+from permutile.layout.plan import Plan
+
+
+class PermutePlan(Plan):
+    """A permutation that is checked and compiled ahead of its calls. It always runs compiled code.
+
+    The kernel is for contiguous, aligned arrays; other layouts may compile when they are first met.
+
+    Args:
+        shape: That of the input.
+        axes: As for `permute`.
+        dtype: That of the input and the output.
+        device: Where they are.
+        hints: As for `kernel`. Here `block_order` lists the output's axes.
+    """
+
+    def __call__(self, x: Any, out: Any = None) -> Any:
+        """Permutes `x`, into `out` if that is given. Both may have any strides."""
+        if (integration := route(x)) is not None:
+            self._check_routed(x)
+            return integration.permute(x, self.axes, out=out, dtype=None)
+        return Plan.__call__(self, x, out)
+
+    def check(self, x: Any, out: Any = None) -> None:
+        """Raises what `plan(x, out)` would raise, and touches nothing."""
+        if route(x) is None or out is not None:
+            Plan.check(self, x, out)
+        else:
+            self._check_routed(x)
+
+    def _check_routed(self, x: Any) -> None:
+        """Only torch's tensors know their device while they are traced."""
+        device = str(x.device) if hasattr(x, "__torch_function__") else self.device
+        self._check_input(tuple(x.shape), as_dtype(x.dtype), device)
