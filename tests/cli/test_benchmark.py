@@ -232,11 +232,18 @@ def test_plot_says_what_to_install(monkeypatch):
         ([CASES[0], CASES[0] | {"axes": [0, 0]}], "case 2: axes (0, 0)"),
         ([CASES[0] | {"shape": [0, 3]}], "positive integers"),
         ([CASES[0] | {"dtype": "float33"}], "not a dtype"),
-        ([CASES[0] | {"dtpye": "int8"}], "unknown key 'dtpye'"),
+        ([{"shape": [2], "axes": [0], "dtpye": "int8"}], "unknown key 'dtpye'"),
     ],
 )
 def test_a_bad_file_of_cases(cases, cause):
     assert cause in refusal(*bench(cases=cases))
+
+
+def test_names_and_notes_in_a_file_of_cases(monkeypatch):
+    monkeypatch.setenv("PYTHONIOENCODING", "ascii")
+    cases = [CASES[0] | {"name": " Zoë ", "remarks": "from a report"}, CASES[0] | {"name": None}]
+    shown, errors = start(*bench("--peers", "none", cases=cases)).communicate()
+    assert "\nZo\\xeb " in shown and "\ncase-2 " in shown, errors
 
 
 def test_a_file_of_cases_in_any_unicode_encoding():

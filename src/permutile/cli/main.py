@@ -1,6 +1,7 @@
 """The command line: its flags, and how a failure is reported."""
 
 import functools
+import io
 import signal
 import sys
 from collections.abc import Callable
@@ -170,4 +171,6 @@ def info() -> None:
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # names and paths may not fit its encoding
+        sys.stdout.reconfigure(errors="backslashreplace")
     app(prog_name="permutile")

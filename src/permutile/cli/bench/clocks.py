@@ -3,6 +3,7 @@
 import functools
 import itertools
 import math
+import statistics
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -26,7 +27,12 @@ class Contender:
     wait: Callable[[], object] | None = None  # for a library that queues work where our clocks cannot see
     repeats: int = 1  # how many times one call does the case
     seconds: float = math.inf  # the last time of one call, which sizes the next sample
+    samples: list[float] = field(default_factory=list)  # seconds to do the case once
     host_samples: list[float] = field(default_factory=list)  # seconds to queue one call on a GPU
+
+    @property
+    def median(self) -> float:
+        return statistics.median(self.samples)
 
 
 class Clock(ABC):

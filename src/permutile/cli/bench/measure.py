@@ -59,17 +59,16 @@ class Bench:
         copies = self._clock.copies(*copied)
         peers = self._warm_peers(case)
 
-        own_medians, peer_medians = self._interleave([*copies, *ours.values()], list(peers.values()))
-        seconds = dict(zip(ours, own_medians[len(copies) :], strict=True))
+        self._interleave(copies, list(ours.values()), list(peers.values()))
         # Checked last, so that the code checked is the code that was timed.
         correct = all(host.check(case, form, out, inputs) for form in forms.values())
         return Result(
             case,
             correct,
-            min(own_medians[: len(copies)]),
-            seconds.pop(OURS),
-            rivals=seconds,
-            peers=dict(zip(peers, peer_medians, strict=True)),
+            min(copy.median for copy in copies),
+            ours[OURS].median,
+            rivals={name: rival.median for name, rival in ours.items() if name != OURS},
+            peers={name: peer.median for name, peer in peers.items()},
             host_seconds={
                 name: statistics.median(c.host_samples)
                 for name, c in (ours | peers).items()
@@ -101,20 +100,18 @@ class Bench:
             self._clock.settle()
         return peers
 
-    def _interleave(self, own: list[Contender], peers: list[Contender]) -> tuple[list[float], list[float]]:
+    def _interleave(self, copies: list[Contender], ours: list[Contender], peers: list[Contender]) -> None:
         """Samples in turns, so that all see the same swings in the machine's speed."""
-        for contender in own:  # a first sample only sizes the others
-            self._clock.sample(contender)
-        own_samples: list[list[float]] = [[] for _ in own]
-        peer_samples: list[list[float]] = [[] for _ in peers]
+        for contender in (*copies, *ours):
+            self._clock.sample(contender)  # a first sample only sizes the others
         for _ in range(self._rounds):
-            for contender, samples in zip(own, own_samples, strict=True):
-                samples.append(self._clock.sample(contender))
-            for contender, samples in zip(peers, peer_samples, strict=True):
-                if len(samples) < LEAST_SAMPLES or sum(samples) < PEER_SECONDS:
-                    samples.append(self._clock.sample(contender))
+            for contender in (*copies, *ours):
+                contender.samples.append(self._clock.sample(contender))
+            ours = ours[::-1]  # so that no rival always inherits the other's cache
+            for peer in peers:
+                if len(peer.samples) < LEAST_SAMPLES or sum(peer.samples) < PEER_SECONDS:
+                    peer.samples.append(self._clock.sample(peer))
                     self._clock.settle()
-        return list(map(statistics.median, own_samples)), list(map(statistics.median, peer_samples))
 
     @contextmanager
     def _skipping(self, what: str) -> Iterator[None]:

@@ -72,14 +72,14 @@ def read_cases(file: Traversable) -> list[Case]:
 def _permutation(entry: Any, default_name: str) -> Permutation:
     if not isinstance(entry, dict) or not {"shape", "axes"} <= entry.keys():
         raise ArgumentError('a case is an object with "shape" and "axes"')
-    if unknown := entry.keys() - {"name", "group", "shape", "axes", "dtype"}:
-        raise ArgumentError(f"unknown key {min(unknown)!r}: the keys are name, group, shape, axes and dtype")
+    if "dtype" not in entry and (unknown := entry.keys() - {"name", "group", "shape", "axes"}):
+        raise ArgumentError(f'it has no "dtype", but an unknown key {min(unknown)!r}')
     shape = entry["shape"]
     if not isinstance(shape, list) or not all(type(extent) is int and extent > 0 for extent in shape):
         raise ArgumentError(f"the shape must be a list of positive integers, not {shape!r}")
     case = Permutation(
-        str(entry.get("name", default_name)),
-        str(entry.get("group", "cases")),
+        str(entry.get("name") or default_name).strip(),
+        str(entry.get("group") or "cases").strip(),
         tuple(shape),
         normalise_axes(entry["axes"], tuple(shape)),
         str(entry.get("dtype", "float32")),
