@@ -146,7 +146,7 @@ def test_defaults_and_class_attributes_count():
 
 
 def test_only_what_is_read_of_an_object_counts():
-    model = types.new_class("Model")()
+    model = Config(1.0)
     model.eps, model.weights = 0.5, np.zeros(1 << 20)
 
     def fn(v):
@@ -183,6 +183,7 @@ def nested(depth):
         lambda v: v * np.load("gain.npy"),
         lambda v: v * getattr(settings, v.dtype.name),
         capturing(np.random.default_rng(0)),
+        capturing(types.new_class("ClaimsToBeOfTheStandardLibrary")),
         capturing(iter([1, 2])),
         capturing(np.zeros(1 << 20)),
         capturing(list(range(100_000))),

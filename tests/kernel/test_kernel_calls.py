@@ -3,12 +3,14 @@
 import pickle
 import subprocess
 import sys
+from unittest import mock
 
 import numpy as np
 import pytest
 
 import permutile as pt
 from permutile import language as tl
+from permutile.kernel import tracing
 from support.sample_kernels import copy, counted, scale
 
 X = np.arange(100, dtype=np.float32)
@@ -159,13 +161,28 @@ def test_changed_surroundings_never_give_a_stale_result(monkeypatch):
     assert growth.built == 0
 
 
-def test_a_kernel_defined_in_a_loop_is_traced_and_compiled_once(capsys):
-    with counted() as growth:
+def test_a_kernel_defined_in_a_loop_is_traced_and_compiled_once():
+    with counted() as growth, mock.patch.object(tracing, "trace", wraps=tracing.trace) as trace:
         for _ in range(3):
-            out = result_of(pt.kernel(lambda dst, x: dst.store(x.load_like(dst) - 41), print_ir=True), X)
+            out = result_of(pt.kernel(lambda dst, x: dst.store(x.load_like(dst) - 41)), X)
     np.testing.assert_array_equal(out, X - 41)
-    assert (growth.built, growth.launches) == (1, 3)
-    assert capsys.readouterr().out.count("store") == 1
+    assert (trace.call_count, growth.built, growth.launches) == (1, 1, 3)
+
+
+def test_each_kernel_prints_its_program_once(capsys):
+    for _ in range(2):
+        kernel = pt.kernel(copy.__wrapped__, print_ir=True)
+        result_of(kernel, X)
+        result_of(kernel, X[:1])
+        assert capsys.readouterr().out.count("store") == 1
+
+
+def test_any_number_of_arguments_may_follow():
+    @pt.kernel
+    def total(dst, first=1.0, *rest):
+        dst.store(first + sum(rest))
+
+    assert [result_of(total, *terms)[0] for terms in ((), (2.0,), (2.0, 3.0))] == [1, 2, 5]
 
 
 def test_overlap_is_refused_also_when_warm():

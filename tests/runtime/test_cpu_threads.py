@@ -11,10 +11,11 @@ import numpy as np
 import pytest
 
 import permutile as pt
-from permutile.kernel import Output
+from permutile.kernel.arguments import Output
 from permutile.runtime import llvm, threads
-from permutile.runtime.cpu import launcher
+from permutile.runtime.cpu import launcher, support_code
 from permutile.runtime.cpu.support import support
+from permutile.runtime.host import named_target
 from support.memory import view_of
 from support.sample_kernels import copy, count_up, counted, look_up, scale
 
@@ -132,6 +133,12 @@ def test_only_small_launches_have_the_quick_way_between_numpy_arrays():
         between(out, LARGE[7:1007])
     np.testing.assert_array_equal(out, LARGE[7:1007])
     assert growth.launches == 1
+
+
+@pytest.mark.parametrize(("name", "pause"), [("x86-64", "pause"), ("aarch64", "isb")])
+def test_the_support_code_compiles_for_both_architectures(name, pause):
+    target = named_target(name)
+    assert pause in llvm.assembly(support_code.generate(target), target)
 
 
 @pytest.mark.parametrize("count", [0, -1, 1.5, True, "2", None])

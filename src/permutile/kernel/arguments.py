@@ -32,7 +32,7 @@ class Parameters:
 
     def __init__(self, fn: Callable[..., object]) -> None:
         self.kernel_name = fn.__name__
-        self._fn, self._signature = fn, inspect.signature(fn)
+        self._signature = inspect.signature(fn)
         by_kind: dict[object, list[str]] = {}
         for name, parameter in self._signature.parameters.items():
             by_kind.setdefault(parameter.kind, []).append(name)
@@ -42,6 +42,10 @@ class Parameters:
         )
         self._rest = by_kind.get(kinds.VAR_POSITIONAL, [""])[0]
         self._constants = set(by_kind.get(kinds.KEYWORD_ONLY, []))
+        parameters = self._signature.parameters.values()
+        defaults = {each.name: each.default for each in parameters if each.default is not kinds.empty}
+        self._defaults = tuple(defaults[name] for name in self._positional if name in defaults)
+        self._constant_defaults = {name: value for name, value in defaults.items() if name in self._constants}
         if "target" in self._constants:
             raise ArgumentError(
                 f"{fn.__name__}: 'target' is reserved for kernel.compile; rename that constant"
@@ -53,8 +57,13 @@ class Parameters:
 
     def bind(self, args: tuple[Any, ...], keywords: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """All positional arguments and all constants, defaults included."""
-        if len(args) == len(self._positional) and keywords.keys() == self._constants:
-            return args, keywords
+        # Signature.bind takes as long as all the rest of a warm call, so the usual forms go without it.
+        defaults, missing = self._defaults, len(self._positional) - len(args)
+        constants = self._constant_defaults | keywords
+        if constants.keys() == self._constants and (
+            0 <= missing <= len(defaults) or (missing < 0 and self._rest)
+        ):
+            return args + defaults[len(defaults) - missing :], constants
         if "target" in keywords and "target" not in self._positional:
             raise ArgumentError(
                 f"{self.kernel_name}: only kernel.compile takes a target; a launch runs where its arrays are"

@@ -7,11 +7,15 @@ import functools
 import inspect
 import sys
 import types
+import weakref
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, overload
 
 from permutile import arrays
+from permutile.arrays.dynamo import outside_graphs
 from permutile.errors import ArgumentError
+from permutile.ir.printer import render
+from permutile.ir.prover import Proof
 from permutile.kernel.aliasing import OverlapGuard
 from permutile.kernel.arguments import Call, Described, Parameters, describe
 from permutile.kernel.compiled import CompiledKernel
@@ -52,12 +56,14 @@ class Kernel:
         functools.update_wrapper(self, fn)
         self._fn, self._parameters = fn, Parameters(fn)
         self._options = parse_options(checks, print_ir, hints)
-        # Equal code may come from another file, and errors must name the right one.
-        self._identity = repr((self._options, fn.__code__.co_filename, fn.__name__))
+        self._printed: weakref.WeakSet[Proof] = weakref.WeakSet()
+        # Equal kernels share launches, unless errors would name another file or one is still to print.
+        self._identity = object() if print_ir else repr((self._options, fn.__code__.co_filename, fn.__name__))
 
     def __repr__(self) -> str:
         return f"<kernel {self.__name__}{inspect.signature(self._fn)}>"
 
+    @outside_graphs
     def __call__(self, /, *args: Any, **constants: Any) -> None:
         args, constants = self._parameters.bind(args, constants)
         call = Call(self._parameters, args)
@@ -97,20 +103,22 @@ class Kernel:
         check_integers(self.__name__, described.scalars)
         return described
 
+    def _prove(self, described: Described, constants: Mapping[str, Any]) -> Proof:
+        proof = proved_program(self._fn, described.arguments, constants, self._options.checks)
+        if self._options.print_ir and proof not in self._printed:
+            self._printed.add(proof)
+            print(render(proof.program))
+        return proof
+
     def _prepare(
         self, described: Described, constants: Mapping[str, Any], hints: Hints, retile: bool
     ) -> Launch:
-        proof, views = (
-            proved_program(self._fn, described.arguments, constants, self._options),
-            described.views,
-        )
+        proof, views = self._prove(described, constants), described.views
         proof.check_launch([view.shape for view in views], described.scalars)
-        backend = backend_for(views[0].device)
-        if 0 in described.grid:
-            return Launch(backend, proof, views, None)
-        return Launch(
-            backend, proof, views, specialise(proof.program, views, backend.target, hints, retile=retile)
-        )
+        backend, specialised = backend_for(views[0].device), None
+        if 0 not in described.grid:
+            specialised = specialise(proof.program, views, backend.target, hints, retile=retile)
+        return Launch(backend, proof, views, specialised)
 
     def prepare(
         self,
@@ -146,7 +154,7 @@ class Kernel:
     ) -> CompiledKernel:
         """Private: `compile`, for Outputs, Views and scalars."""
         described = self._describe(arguments)
-        proof = proved_program(self._fn, described.arguments, constants, self._options)
+        proof = self._prove(described, constants)
         # An empty grid has no code, so show that of the shortest arrays.
         views = tuple(
             view._replace(shape=tuple(extent or 1 for extent in view.shape)) for view in described.views
@@ -160,19 +168,14 @@ class Kernel:
         return CompiledKernel(proof, variant, *backend.generate(variant))
 
     def __reduce__(self) -> str | tuple[Any, ...]:
-        module: Any = sys.modules.get(self.__module__)
-        named = functools.reduce(
-            lambda owner, name: getattr(owner, name, None), self.__qualname__.split("."), module
-        )
+        named: object = sys.modules.get(self.__module__)
+        for name in self.__qualname__.split("."):
+            named = getattr(named, name, None)
         if named is self and self.__module__ != "__main__":
             return self.__qualname__
         checks, print_ir, hints = self._options
-        return Kernel, (
-            self._picklable_fn if named is self else self._fn,
-            checks,
-            print_ir,
-            dataclasses.asdict(hints),
-        )
+        fn = self._picklable_fn if named is self else self._fn
+        return Kernel, (fn, checks, print_ir, dataclasses.asdict(hints))
 
     @functools.cached_property
     def _picklable_fn(self) -> Callable[..., object]:
@@ -214,7 +217,7 @@ def kernel(
     Args:
         checks: What becomes of an index that is neither proved nor checked at launch. "auto" checks it in the
             kernel, "static" makes it a CompileError, and "unsafe" trusts it.
-        print_ir: Print the tile program whenever a new one is traced.
+        print_ir: Print the tile program at the first call that needs it.
         hints: `threads` per CUDA block, `block_order` (grid axes, slowest first) and `streaming` stores. They
             tune speed, never meaning.
     """

@@ -43,6 +43,7 @@ _PLAIN_TYPES = frozenset({int, bool, str, bytes, type(None), type(...), range})
 _ARRAY_FACTS = frozenset({"shape", "ndim", "dtype", "size", "itemsize"})
 _FIELD_DESCRIPTORS = frozenset({"member_descriptor", "getset_descriptor", "_tuplegetter", "_abc_data"})
 _UNTRACED_METHODS = frozenset({"__repr__", "__setattr__", "__delattr__"})  # dataclasses generate them
+_MADE_AT_RUN_TIME = 1 << 9  # Py_TPFLAGS_HEAPTYPE
 _UNBOUND = object()
 _float_bits = struct.Struct("d").pack
 
@@ -188,9 +189,14 @@ class _Walk:
         return kind, value
 
     def _class(self, cls: type) -> Hashable:
-        if _is_pure(cls.__module__) or cls.__module__ in ("types", "jax.numpy"):
+        home = cls.__module__
+        # A class that `exec` or `types.new_class` made also claims to come from one of these.
+        genuine = (
+            not cls.__flags__ & _MADE_AT_RUN_TIME or getattr(sys.modules.get(home), cls.__name__, None) is cls
+        )
+        if genuine and (_is_pure(home) or home in ("types", "jax.numpy")):
             return cls
-        if cls.__module__.partition(".")[0] in sys.stdlib_module_names:
+        if home.partition(".")[0] in sys.stdlib_module_names:
             raise _OpaqueError
         members = {
             name: member

@@ -7,7 +7,7 @@ from permutile.ir.nodes import Array, walk
 from permutile.ir.printer import render
 from permutile.ir.prover import Proof, prove
 from permutile.kernel.fingerprint import Volatile, fingerprint
-from permutile.kernel.options import Options
+from permutile.kernel.options import CheckMode
 from permutile.language.tracer import ScalarArgument, Signature, trace
 from permutile.runtime.caches import Bounded
 
@@ -27,26 +27,24 @@ def proved_program(
     fn: Callable[..., object],
     arguments: tuple[Array | ScalarArgument, ...],
     constants: Mapping[str, Any],
-    options: Options,
+    checks: CheckMode,
 ) -> Proof:
     state = state_of(fn, constants)
-    key = state, fn.__code__.co_filename, fn.__name__, arguments, options.checks, options.print_ir
+    key = state, fn.__code__.co_filename, fn.__name__, arguments, checks
     proof = _by_fingerprint.get(key)
     if proof is None:
-        proof = _trace_and_prove(fn, Signature(arguments, tuple(constants.items())), options)
+        proof = _trace_and_prove(fn, Signature(arguments, tuple(constants.items())), checks)
         if not isinstance(state, Volatile):
             _by_fingerprint.put(key, proof)
     return proof
 
 
-def _trace_and_prove(fn: Callable[..., object], signature: Signature, options: Options) -> Proof:
+def _trace_and_prove(fn: Callable[..., object], signature: Signature, checks: CheckMode) -> Proof:
     program = trace(fn, signature)
     # Errors quote the source, so the same text from other lines is another program.
     lines = tuple(node.location for node in walk(program.body))
-    key = render(program), lines, signature.arguments, options.checks, options.print_ir
+    key = render(program), lines, signature.arguments, checks
     proof = _by_text.get(key)
     if proof is None:
-        proof = _by_text.put(key, prove(program, options.checks))
-        if options.print_ir:
-            print(render(proof.program))
+        proof = _by_text.put(key, prove(program, checks))
     return proof

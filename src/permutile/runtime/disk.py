@@ -4,7 +4,6 @@ import functools
 import hashlib
 import os
 import stat
-import tempfile
 from contextlib import suppress
 from pathlib import Path
 
@@ -70,13 +69,13 @@ def write(key: str, data: bytes) -> None:
     folder = directory()
     with suppress(OSError):
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        descriptor, partial = tempfile.mkstemp(SUFFIX, "partial-", folder)
+        partial = folder / f"partial-{os.urandom(8).hex()}{SUFFIX}"
         try:
-            with open(descriptor, "wb") as file:
+            with open(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
                 file.write(_checksum(key, data) + data)
-            os.replace(partial, folder / (key + SUFFIX))
+            partial.replace(folder / (key + SUFFIX))
         finally:
-            Path(partial).unlink(missing_ok=True)
+            partial.unlink(missing_ok=True)
         # The key decides, not a counter, so that many short processes also prune.
         if int(key, 16) % PRUNE_EVERY == 0:
             _prune(folder)

@@ -35,12 +35,11 @@ def _llvm(doing: str) -> Iterator[Any]:
     with lock:
         try:
             yield _binding()
-        except RuntimeError as error:
-            failure = CompileError(
+        except RuntimeError:
+            # LLVM's own words stay in `__context__`, for a maintainer.
+            raise CompileError(
                 f"permutile failed while {doing}. This is a fault in permutile: please report it"
-            )
-            failure.detail = str(error)  # type: ignore[attr-defined]  # for a maintainer's debugger
-            raise failure from None
+            ) from None
 
 
 def version() -> str:
@@ -81,8 +80,11 @@ def _machine(target: Target) -> Any:
     if "ptx" in target.abilities:
         features = PTX_VERSION if target.capability <= PTX_VERSION_CAPABILITY else ""
         return family.create_target_machine(target.name, features, opt=2, codemodel="default")
-    # The JIT may place code and constants far apart, which only the large code model allows.
-    return family.create_target_machine(target.name, target.features, opt=2, codemodel="large", jit=True)
+    # Absolute addresses suit any placement, but on x86-64 they would tie up a register for each constant.
+    reloc, model = ("default", "large") if "neon" in target.abilities else ("pic", "small")
+    return family.create_target_machine(
+        target.name, target.features, opt=2, reloc=reloc, codemodel=model, jit=True
+    )
 
 
 @contextmanager
@@ -104,8 +106,12 @@ def _run_passes(llvm: Any, module: Any, target: Target) -> None:
         options.loop_vectorization = options.slp_vectorization = False
         with llvm.create_pass_builder(_machine(target), options) as builder:
             passes = builder.getModulePassManager() if "ptx" in target.abilities else _cpu_passes(llvm)
-            with passes:
+            try:
                 passes.run(module, builder)
+            finally:
+                # Its own `close` finds an empty method first, and would leak 45 KiB for each kernel.
+                llvm.NewPassManager._dispose(passes)
+                passes.detach()
 
 
 def _cpu_passes(llvm: Any) -> Any:
@@ -137,7 +143,8 @@ def machine_code(text: str, target: Target) -> bytes:
 
 class _Jit:
     def __init__(self, llvm: Any) -> None:
-        self.engine = llvm.create_lljit_compiler(suppress_errors=True)
+        # JITLink keeps a library's code and constants together, within reach of relative addresses.
+        self.engine = llvm.create_lljit_compiler(use_jit_link=True, suppress_errors=True)
         self.trackers: list[Any] = []
         self.users = 0
 

@@ -2,10 +2,11 @@
 
 import functools
 import math
-import operator
 import os
 from contextlib import suppress
 from pathlib import Path
+
+import numpy as np
 
 from permutile.errors import ArgumentError
 
@@ -15,9 +16,9 @@ _chosen: int | None = None
 def set_num_threads(n: int) -> None:
     """Lets each CPU launch use up to `n` threads, the caller's included. Results never depend on it."""
     global _chosen
-    if isinstance(n, bool) or not hasattr(n, "__index__") or operator.index(n) < 1:
+    if isinstance(n, bool) or not isinstance(n, int | np.integer) or n < 1:
         raise ArgumentError(f"the number of threads must be a positive integer, not {n!r}")
-    _chosen = operator.index(n)
+    _chosen = int(n)
 
 
 def get_num_threads() -> int:

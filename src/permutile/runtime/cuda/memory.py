@@ -94,6 +94,7 @@ def allocate(nbytes: int, device: str, stream: int | None = None) -> Allocation:
     """Memory aligned to 256 bytes, ready in the order of `stream`: by default that of `pt.stream`, else 0."""
     if stream is None:
         stream = override() or 0
+    release_finished()
     tidy(gpu(device), stream)
     allocation = Allocation(gpu(device), nbytes, stream, is_capturing(device, stream))
     if stream:
