@@ -80,6 +80,9 @@ class Emitter(ABC):
 
     # Scalars
 
+    def layout_word(self, kind: str, array: int, axis: int) -> Val:
+        return self.word(self.words.layout + self.variant.words[kind, array, axis])
+
     def memory(self, memory: Array | s.Buffer) -> Val:
         return (
             self.buffer(memory) if isinstance(memory, s.Buffer) else self.word(memory.number).to(self.pointer)

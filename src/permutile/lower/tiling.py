@@ -1,7 +1,7 @@
 """Chooses a box that has a long contiguous run in every operand. A run may span many short axes."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from permutile.lower import orders
@@ -10,24 +10,31 @@ from permutile.targets import Target
 from permutile.view import Shape, View
 
 
-class Budget(NamedTuple):
-    """Bytes of the widest operand in one tile."""
+class Costs(NamedTuple):
+    """What a box costs beyond its own bytes, in bytes. Fitted to timings of random permutations."""
 
-    reordered: int  # when operands lie in different orders
-    straight: int
-    source_bias: int  # a source's run is made this many times the target's
+    source_run: float  # for each run that it reads
+    target_run: float
+    box: float
+    roomy: int  # the bytes of its widest operand that fit the cache, or shared memory, with ease
+    crowding: float  # the share of time lost each time it grows by that much more
 
 
-# CPU: two blocks of source and two of scratch stay in L2. DRAM rewards long reads more than long writes.
-CPU_BUDGET = Budget(reordered=128 * 1024, straight=32 * 1024, source_bias=2)
-# GPU: eight blocks of 256 threads fit a multiprocessor, each thread with 64 bytes in flight.
-CUDA_BUDGET = Budget(reordered=16 * 1024, straight=16 * 1024, source_bias=1)
+# Two blocks of source and two of scratch stay in L2.
+CPU_COSTS = Costs(source_run=64, target_run=32, box=512, roomy=64 << 10, crowding=0.04)
+# Eight blocks of 256 threads share a multiprocessor, and together they hide the latency of DRAM.
+CUDA_COSTS = Costs(source_run=16, target_run=16, box=1024, roomy=16 << 10, crowding=0.1)
+MAX_CROWDING = 2.5  # no box is more than this many times `roomy`
 
-# A run up to this long is taken whole, which compiles its extent in and lets it go on along the next axis.
-WHOLE_RUN_BYTES = 1024
-
-# Past this many bytes a launch's output will have left the CPU's caches before anyone reads it.
+# Past this many bytes, a launch's output will have left the CPU's caches before anyone reads it.
 STREAMING_BYTES = 16 << 20
+# A smaller array gains less from a tile that fits its extents than another variant costs to compile.
+FITTED_BYTES = 8 << 20
+# So many tiles along an axis make its ragged end negligible.
+MANY_TILES = 8
+# An axis up to this long may be taken whole, which compiles its extent in and lets a run go on past it.
+MAX_WHOLE_EXTENT = 512
+VECTOR_BYTES = 16  # a run that can be whole vectors stays so
 
 
 class Side(NamedTuple):
@@ -46,77 +53,88 @@ def outgrows_cache(views: Sequence[View]) -> bool:
 def choose_tile(views: Sequence[View], target: Target) -> Shape:
     """For views of one shape, the output first. Cut axes get extents from a ladder, so sizes share kernels."""
     shape = views[0].shape
-    sides = []
+    sides: list[Side] = []
     for view in views:
         moving = [axis for axis, stride in enumerate(view.strides) if stride and shape[axis] > 1]
         if not sides or math.prod(shape[axis] for axis in moving) * orders.MINOR > math.prod(shape):
             order = sorted(moving, key=lambda axis: (abs(view.strides[axis]), -axis))
             sides.append(Side(tuple(order), view.dtype.itemsize))
-    return choose_box(shape, sides, target, open_ended=True)
+    if max(view.nbytes for view in views) < FITTED_BYTES:
+        # Choose for a far larger relative, whose kernel then serves every size.
+        shape = tuple(extent if extent <= MAX_WHOLE_EXTENT // 8 else 1 << 40 for extent in shape)
+    return _best_box(shape, sides, _costs(target))
 
 
 def choose_block(stage: s.Stage, target: Target) -> Shape:
-    """The part of a stage that is worked on at once: all of it, unless it is far over the budget."""
-    sides = [
-        Side(x.order, x.itemsize) for x in stage.accesses if x is stage.sink or orders.is_major(x, stage.box)
-    ]
-    if stage.fold or stage.volume * max(side.itemsize for side in sides) <= 2 * _budget(target).reordered:
+    """The part of a stage that is worked on at once: all of it, unless no tile that we choose is as large."""
+    major = [x for x in stage.accesses if x is stage.sink or orders.is_major(x, stage.box)]
+    costs = _costs(target)
+    if stage.fold or stage.volume * max(x.itemsize for x in major) <= MAX_CROWDING * costs.roomy:
         return stage.box
-    return tuple(map(min, choose_box(stage.box, sides, target, open_ended=False), stage.box))
+    return _best_box(stage.box, [Side(x.order, x.itemsize) for x in major], costs)
 
 
-def _budget(target: Target) -> Budget:
-    return CUDA_BUDGET if target.schedule == "cuda" else CPU_BUDGET
+def _costs(target: Target) -> Costs:
+    return CUDA_COSTS if target.schedule == "cuda" else CPU_COSTS
 
 
-def choose_box(shape: Shape, sides: Sequence[Side], target: Target, *, open_ended: bool) -> Shape:
-    """Doubles the shortest run until the budget is spent. The first side is the target."""
-    budget = _budget(target)
-    straight = all(_shared_run(shape, side, sides[0]) >= WHOLE_RUN_BYTES for side in sides)
+def _best_box(shape: Shape, sides: Sequence[Side], costs: Costs) -> Shape:
+    return min(_boxes(shape, sides, costs), key=lambda box: _cost(shape, box, sides, costs))
+
+
+def _boxes(shape: Shape, sides: Sequence[Side], costs: Costs) -> list[Shape]:
+    """For each length of the target's run, each length of the sources' that still fits. The target is first."""
+    most = max(1, int(MAX_CROWDING * costs.roomy) // max(side.itemsize for side in sides))
+    target, *sources = (list(_runs(shape, side, most)) for side in sides)
+    joint = [tuple(map(max, *boxes, boxes[0])) for boxes in zip(*sources, strict=True)] or target[:1]
+    found: dict[Shape, None] = {}
+    for own in dict.fromkeys(target):
+        for theirs in dict.fromkeys(joint):
+            box = tuple(map(max, own, theirs))
+            if math.prod(box) > most:
+                break
+            found[box] = None
+    return list(found)
+
+
+def _runs(shape: Shape, side: Side, most: int) -> Iterator[Shape]:
+    """The least boxes with a run of about 1, 2, 3, 4, 6, 8, 12... elements of this side."""
+    for wanted in sorted({n for k in range(most.bit_length()) for n in (1 << k, 3 << k >> 1)}):
+        box, run = [1] * len(shape), 1
+        for axis in side.order:
+            box[axis] = _extent(shape[axis], wanted / run, run * side.itemsize)
+            if box[axis] < shape[axis]:
+                break
+            run *= shape[axis]
+        yield tuple(box)
+
+
+def _extent(extent: int, wanted: float, inner_bytes: int) -> int:
+    """A step of the ladder near `wanted` that cuts the axis evenly, or the whole axis."""
+    tiles = round(extent / wanted)
+    if tiles <= 1 and (extent <= MAX_WHOLE_EXTENT or extent * inner_bytes <= wanted):
+        return extent
+    if tiles >= MANY_TILES or wanted < 1:
+        return 1 << max(0, int(wanted).bit_length() - 1)
+    even = -(-extent // max(tiles, 1))
+    rung = 1 << max(0, even.bit_length() - 3)
+    granule = VECTOR_BYTES // math.gcd(VECTOR_BYTES, inner_bytes)
+    rung = max(rung, granule if extent % granule == 0 else 1)
+    return min(extent, -(-even // rung) * rung)
+
+
+def _cost(shape: Shape, box: Shape, sides: Sequence[Side], costs: Costs) -> float:
+    """Time, as a share of what the bytes alone take."""
+    filled = [extent / -(-extent // step) for extent, step in zip(shape, box, strict=True)]  # on average
     widest = max(side.itemsize for side in sides)
-    volume = max(1, (budget.straight if straight else budget.reordered) // widest)
-    tile = [1] * len(shape)
-    wanted = dict.fromkeys(range(len(sides)), 1)
-    while wanted:
-        k = min(wanted, key=lambda k: wanted[k] * sides[k].itemsize / (budget.source_bias if k else 1))
-        wanted[k] *= 2
-        trial = _grown(shape, tile, sides[k], wanted[k])
-        if math.prod(map(min, trial, shape)) <= volume * 5 // 4 and wanted[k] <= volume:
-            tile = trial
-        else:
-            del wanted[k]
-    long = [axis for axis, extent in enumerate(tile) if extent > shape[axis]]
-    if open_ended and len(long) == 1 and all(map(int.__ge__, tile, shape)):
-        # The array is smaller than a tile, and gets the kernel of its larger relatives.
-        tile[long[0]] = max(tile[long[0]], _floor_power(volume * 5 // 4 * tile[long[0]] // math.prod(tile)))
-    return tuple(tile)
-
-
-def _shared_run(shape: Shape, side: Side, other: Side) -> float:
-    run = side.itemsize
-    for axis, theirs in zip(side.order, other.order, strict=False):
-        if axis != theirs:
-            return run
-        run *= shape[axis]
-    return math.inf
-
-
-def _grown(shape: Shape, tile: list[int], side: Side, wanted: int) -> list[int]:
-    """The tile, enlarged until it holds about `wanted` consecutive elements of this side."""
-    tile, run = list(tile), 1
-    for axis in side.order:
-        extent, need = shape[axis], -(-wanted // run)
-        if need <= 1:
-            break
-        step = _floor_power(need * 3 // 2)
-        if extent * run * side.itemsize <= WHOLE_RUN_BYTES and 2 * extent <= 3 * step or tile[axis] == extent:
-            step = extent
-        tile[axis] = max(tile[axis], min(step, 2 * _floor_power(extent)))
-        if tile[axis] < extent:
-            break
-        run *= extent
-    return tile
-
-
-def _floor_power(number: int) -> int:
-    return 1 << (max(number, 1).bit_length() - 1)
+    cost = costs.box / (math.prod(filled) * widest) + costs.crowding * max(
+        0, math.prod(box) * widest / costs.roomy - 1
+    )
+    for number, side in enumerate(sides):
+        run: float = side.itemsize
+        for axis in side.order:
+            run *= filled[axis]
+            if box[axis] < shape[axis]:
+                break
+        cost += (costs.source_run if number else costs.target_run) / run
+    return cost

@@ -8,7 +8,7 @@ from typing import TypeAlias
 
 from permutile.ir.nodes import Array, Program
 from permutile.ir.printer import render
-from permutile.lower.layouts import Layout
+from permutile.lower.layouts import SKEWED_ITEMSIZE, Layout
 from permutile.targets import Target
 from permutile.view import Shape
 
@@ -46,6 +46,11 @@ class Variant:
             names += [
                 ("stride", number, axis) for axis, stride in enumerate(layout.strides) if stride is None
             ]
+            if (
+                self.target.schedule == "cuda"
+                and self.program.arrays[number].dtype.itemsize <= SKEWED_ITEMSIZE
+            ):
+                names += [("span", number, 0), ("span", number, 1)]
         return {name: position for position, name in enumerate(names)}
 
     def layout(self, array: Array) -> Layout:

@@ -153,7 +153,7 @@ class _CpuEmitter(Emitter):
             drain.start()
         counts: dict[int | None, Val] = {None: b.i64(self.parts)}
         for axis in self.variant.block_order:
-            counts[axis] = self.word(self.words.layout + self.variant.words["grid", 0, axis])
+            counts[axis] = self.layout_word("grid", 0, axis)
         digits, rest = {}, first.to(U64)
         for axis, count in counts.items():
             digits[axis], rest = b.variable((rest % count.to(U64)).to(I64)), rest // count.to(U64)

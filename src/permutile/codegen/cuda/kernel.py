@@ -5,8 +5,9 @@ import math
 from permutile.codegen.builder import Module
 from permutile.codegen.cuda import reduce
 from permutile.codegen.cuda.intrinsics import GLOBAL, WARP, Intrinsics
-from permutile.codegen.cuda.staging import staged
-from permutile.codegen.cuda.threads import BANK_BYTES, VECTOR_BYTES, ThreadPlan, plan_fold, plan_map
+from permutile.codegen.cuda.skew import RowCopy
+from permutile.codegen.cuda.staging import Staging, Step
+from permutile.codegen.cuda.threads import BANK_BYTES, VECTOR_BYTES, ThreadPlan, plan_fold
 from permutile.codegen.emitter import Emitter, WordMap, is_input
 from permutile.codegen.folds import Fold, reduces
 from permutile.codegen.microtile import MicroTile, room
@@ -33,25 +34,31 @@ def cuda_kernel(
 ) -> Schedule:
     stages = s.stages(body)
     threads = variant.threads or max(map(_threads_wanted, stages), default=WARP)
-    steps: dict[s.Stage, list[list[tuple[s.Stage, ThreadPlan]]]] = {}
+    steps: dict[s.Stage, list[list[Step]]] = {}
     shared_bytes = buffer_bytes
     for stage in stages:
         if reduces(stage):
             order, reduced = Fold.axes(stage)
             plan = plan_fold(stage, threads, order, reduced)
-            steps[stage], end = [[(stage, plan)]], buffer_bytes + reduce.partial_bytes(stage, plan, reduced)
+            steps[stage], end = (
+                [[Step(stage, plan)]],
+                buffer_bytes + reduce.partial_bytes(stage, plan, reduced),
+            )
         else:
-            groups, end = staged(stage, buffer_bytes, threads)
-            steps[stage] = [[(step, plan_map(step, threads)) for step in group] for group in groups]
+            staging = Staging(stage, buffer_bytes, threads)
+            steps[stage], end = staging.groups, staging.end
         shared_bytes = max(shared_bytes, end)
     planned = [step for groups in steps.values() for group in groups for step in group]
-    threads = variant.threads or -(-max((plan.used for _, plan in planned), default=1) // WARP) * WARP
+    used = max((plan.used if plan else threads for _, plan in planned), default=1)
+    threads = variant.threads or -(-used // WARP) * WARP
 
     gpu = intrinsics(module, WordMap(variant).count, threads)
     _CudaEmitter(gpu, variant, steps, s.Buffer(0, offset=buffer_bytes), body).emit(parts)
     moved = len(planned) > len(stages)
     strategy = "reduce" if any(map(reduces, stages)) else "shared tile" if moved else "copy"
-    widths = (math.prod(plan.micro) * stage.sink.itemsize for stage, plan in planned)
+    widths = (
+        math.prod(plan.micro) * stage.sink.itemsize if plan else VECTOR_BYTES for stage, plan in planned
+    )
     return Schedule(
         parts, threads, shared_bytes, floor_power(min(max(widths, default=0), VECTOR_BYTES)), strategy
     )
@@ -70,7 +77,7 @@ class _CudaEmitter(Emitter):
         self,
         gpu: Intrinsics,
         variant: Variant,
-        steps: dict[s.Stage, list[list[tuple[s.Stage, ThreadPlan]]]],
+        steps: dict[s.Stage, list[list[Step]]],
         partials: s.Buffer,
         body: list[s.Statement],
     ) -> None:
@@ -111,10 +118,7 @@ class _CudaEmitter(Emitter):
         self.item, self.places[None], rest = rest.to(I64), (rest % parts).to(I64), rest // parts
         for axis in variant.block_order:
             if ("divisor", 0, axis) in variant.words:
-                count, divisor = (
-                    self.word(self.words.layout + variant.words[kind, 0, axis])
-                    for kind in ("grid", "divisor")
-                )
+                count, divisor = (self.layout_word(kind, 0, axis) for kind in ("grid", "divisor"))
                 high = ((rest << 1).to(U64) * divisor.to(U32).to(U64) >> 32).to(U32)
                 quotient = high >> (divisor >> 32).to(U32)
                 self.places[axis], rest = (rest - quotient * count.to(U32)).to(I64), quotient
@@ -131,7 +135,9 @@ class _CudaEmitter(Emitter):
         for group in groups:
             for step, plan in group:
                 self.hoist(s.expressions(step))
-                if reduces(step):
+                if plan is None:
+                    RowCopy(self, self.gpu, step).emit()
+                elif reduces(step):
                     reduce.emit_fold(self, self.gpu, step, plan, self.partials)
                 else:
                     self._map(step, plan)

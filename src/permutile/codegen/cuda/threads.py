@@ -112,12 +112,24 @@ def plan_map(stage: s.Stage, threads: int) -> ThreadPlan:
                     if box[across] < BANK_BYTES
                     else math.gcd(box[across], BANK_BYTES // access.itemsize)
                 )
-    counts, left = [1] * len(box), threads
-    for axis in order:
-        needed = -(-box[axis] // micro[axis])
-        counts[axis] = -(-needed // -(-needed // left))
-        left //= counts[axis]
-    return _unrolled(stage, order, tuple(micro), tuple(counts), order)
+    counts = _spread([-(-extent // lanes) for extent, lanes in zip(box, micro, strict=True)], order, threads)
+    return _unrolled(stage, order, tuple(micro), counts, order)
+
+
+def plan_slots(box: Shape, order: Shape, threads: int, turns: int) -> ThreadPlan:
+    """One point at a time."""
+    counts = _spread(box, order, threads)
+    left = [-(-extent // count) for extent, count in zip(box, counts, strict=True)]
+    return ThreadPlan(box, order, (1,) * len(box), counts, _spread(left, order, turns))
+
+
+def _spread(needed: Sequence[int], axes: Sequence[int], budget: int) -> Shape:
+    """Gives each axis in turn as much of the budget as it can use, in equal shares of what it needs."""
+    counts = [1] * len(needed)
+    for axis in axes:
+        counts[axis] = -(-needed[axis] // -(-needed[axis] // budget))
+        budget //= counts[axis]
+    return tuple(counts)
 
 
 def plan_fold(stage: s.Stage, threads: int, order: Shape, reduced: Shape) -> ThreadPlan:
@@ -140,12 +152,8 @@ def _unrolled(stage: s.Stage, order: Shape, micro: Shape, threads: Shape, axes: 
     points, widest = math.prod(micro), max(access.itemsize for access in stage.accesses)
     work = MAX_UNROLLED_WORK // max(1, len(s.varying(stage.value)))
     left = max(1, min(MAX_TURNS, MAX_HELD_BYTES // widest // points, work // points))
-    turns = [1] * len(micro)
-    for axis in axes:
-        needed = -(-stage.box[axis] // (micro[axis] * threads[axis]))
-        turns[axis] = -(-needed // -(-needed // left))
-        left //= turns[axis]
-    return ThreadPlan(stage.box, order, micro, threads, tuple(turns))
+    needed = [-(-n // (lanes * count)) for n, lanes, count in zip(stage.box, micro, threads, strict=True)]
+    return ThreadPlan(stage.box, order, micro, threads, _spread(needed, axes, left))
 
 
 def _vector_lanes(stage: s.Stage, along: int) -> int:
