@@ -71,7 +71,9 @@ def _misuse(error: Exception, entry: TracebackType, engine: Engine) -> str | Non
         case NameError() if isinstance(engine, Recorder):
             name = re.search(r"'([^']+)'", str(error))
             return engine.lost.get(name[1]) if name else None
-        case AttributeError() if (owner := type(error.obj)) in _ADVICE:
+        case AttributeError() if owner := next(
+            (kind for kind in _ADVICE if isinstance(error.obj, kind)), None
+        ):
             offered = ", ".join(name for name in dir(owner) if not name.startswith("_"))
             return (
                 f"this {owner.__name__.lower()} has no `{error.name}`; it offers {offered}. {_ADVICE[owner]}"

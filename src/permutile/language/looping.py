@@ -5,7 +5,7 @@ from typing import Any
 from permutile.ir import nodes as ir
 from permutile.language import values
 from permutile.language.engine import here
-from permutile.language.merging import UNBOUND, Mismatch, Variables, combine, is_same, joint_type
+from permutile.language.merging import UNBOUND, Mismatch, Provisional, Variables, combine, is_same, joint_type
 from permutile.language.recorder import Recorder, Region
 from permutile.language.tile import Tile
 
@@ -41,6 +41,8 @@ class Loop:
         initial = values.held(operand)
         variable = ir.Variable(initial.shape, initial.dtype, location=self.location)
         self._initial[variable] = leaf, initial
+        if type(operand) is int or isinstance(operand, Provisional):
+            return Provisional(variable, operand)
         return Tile(variable, values.type_of(operand).weak)
 
     def _write(self, state: dict[str, Any]) -> None:
@@ -75,7 +77,7 @@ class Loop:
         variable = inside._value
         assert isinstance(variable, ir.Variable)
         leaf, initial = self._initial[variable]
-        if joint_type(inside, last) != values.type_of(inside):
+        if joint_type(inside, last) != values.type_of(inside) or getattr(inside, "_narrowed", False):
             self._widened = True
             return inside
         following = values.convert(values.as_operand(last), inside.dtype)

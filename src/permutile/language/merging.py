@@ -9,8 +9,10 @@ from typing import Any
 import numpy as np
 
 from permutile.dtypes import kind, native
+from permutile.ir import nodes as ir
 from permutile.language.effects import Snapshot
 from permutile.language.promotion import Type, is_float8, promote
+from permutile.language.tile import Tile
 from permutile.language.values import Operand, Typed, as_operand, fits, is_operand, shape_of, type_of
 
 UNBOUND: Any = object()
@@ -21,6 +23,16 @@ class Mismatch(Exception):
 
     def __init__(self, first: object, second: object) -> None:
         super().__init__(describe(first), describe(second))
+
+
+class Provisional(Tile):
+    """A loop's variable that starts as a Python integer, and so may yet turn out to have a narrower dtype."""
+
+    __slots__ = ("_initial", "_narrowed")
+
+    def __init__(self, variable: ir.Variable, initial: Operand) -> None:
+        super().__init__(variable, True)
+        self._initial, self._narrowed = initial, False
 
 
 class Variables:
@@ -113,5 +125,8 @@ def _can_hold(dtype: np.dtype[Any], operand: Operand) -> bool:
     if native(own.dtype) == dtype or not own.weak or kind(dtype) == "opaque" or is_float8(dtype):
         return native(own.dtype) == dtype
     if dtype.kind in "iu" and own.dtype.kind in "iu":
+        if isinstance(operand, Provisional):
+            operand._narrowed = True  # its loop is traced again, with the matter settled
+            return _can_hold(dtype, operand._initial)
         return isinstance(operand, int) and fits(operand, dtype)
     return promote(Type(dtype, False), own) == dtype
