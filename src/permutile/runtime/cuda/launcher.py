@@ -54,9 +54,9 @@ class CudaExecutable(Executable):
                 attribute = api().CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
                 call("cuFuncSetAttribute", self._function, attribute, schedule.scratch_bytes)
 
-    def __del__(self) -> None:
+    def __del__(self, clutter: float = 1 / DEAD_MODULES_KEPT) -> None:  # globals are gone at exit
         if self._module is not None and not self._in_graph:
-            self._gpu.release_when_idle("cuModuleUnload", self._module, 1 / DEAD_MODULES_KEPT)
+            self._gpu.release_when_idle("cuModuleUnload", self._module, clutter)
 
     def bind(self, work: Work) -> Runner:
         self._check_limits(work)
