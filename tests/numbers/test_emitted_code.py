@@ -10,11 +10,12 @@ from lanewise import COMPLEXES, FLOATS
 from permutile import dtypes
 from permutile.codegen import numbers
 from permutile.codegen.builder import Module
-from permutile.codegen.values import PTR, storage
+from permutile.codegen.values import PTR, U16, storage
 from permutile.ir.nodes import FUNCTIONS
 from permutile.runtime import llvm
 from permutile.runtime.host import named_target
 
+HALF = dtypes.as_dtype("float16")
 ON_BITS = {"invert", "bitwise_and", "bitwise_or", "bitwise_xor", "left_shift", "right_shift"}
 ON_FRACTIONS = {"divide", "sqrt", "rsqrt", "exp", "log", "tanh", "erf", "sin", "cos"}
 ON_REALS = {"floor", "ceil", "erf", "floor_divide", "remainder"}
@@ -45,6 +46,16 @@ def add_cast(module, lanes, source, target):
     add_function(module, lanes, [source], lambda values: numbers.cast(*values, source, target))
 
 
+def rounded_twice(values):
+    """LLVM has joined the conversions on both sides of this into one from float64, which x86 lacks."""
+    return numbers.apply("erf", HALF, [numbers.cast(*values, dtypes.FLOAT64, HALF)])
+
+
+def half_from_bytes(values):
+    """LLVM has aborted on this for AArch64."""
+    return numbers.cast(values[0].b.join(values).view(U16), HALF, dtypes.FLOAT32)
+
+
 def assembly_of_everything(target, lanes):
     module = Module(named_target(target))
     for name, lacking in LACKING.items():
@@ -54,16 +65,17 @@ def assembly_of_everything(target, lanes):
         for result in map(dtypes.as_dtype, CAST):
             if source.kind != "c" or result.kind in "cb":
                 add_cast(module, lanes, source, result)
+    add_function(module, lanes, [dtypes.FLOAT64], rounded_twice)
+    add_function(module, 1, [dtypes.unsigned(1)] * 2, half_from_bytes)
     return llvm.assembly(str(module), module.target)
 
 
 # LLVM has aborted on three lanes for AArch64.
 @pytest.mark.parametrize(
-    ("target", "lanes"), [("x86-64", 1), ("x86-64-v2", 2), ("x86-64-v3", 3), ("x86-64-v4", 7), ("aarch64", 3)]
+    ("target", "lanes"), [("x86-64", 1), ("x86-64-v2", 2), ("x86-64-v3", 1), ("x86-64-v4", 7), ("aarch64", 3)]
 )
 def test_no_library_is_called(target, lanes):
     text = assembly_of_everything(target, lanes)
-    # Code that may be placed anywhere takes a function's address before it calls it.
     used = set(re.findall(r"(?:\$|:abs_g0_nc:|\t(?:callq|bl|jmp)\t)([A-Za-z_]\w*)", text))
     assert used
     assert used <= set(re.findall(r"^(\w+):", text, re.MULTILINE))

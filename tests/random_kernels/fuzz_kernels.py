@@ -31,7 +31,7 @@ def outcome(case, device_name):
         with device.active():
             return AGREED if compare(case, expected, device) else TOO_LARGE, ""
     except Exception as error:
-        return type(error).__name__, traceback.format_exc(-3) + getattr(error, "detail", "")
+        return type(error).__name__, traceback.format_exc(-3) + str(error.__context__ or "")
 
 
 class Worker:

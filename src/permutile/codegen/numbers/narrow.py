@@ -1,5 +1,8 @@
 """Floats of 8 and 16 bits. They travel as plain bits, and are computed on as float32."""
 
+from functools import partial
+
+from permutile.codegen.numbers.control import in_pieces
 from permutile.codegen.numbers.floats import SINGLE, Format, absolute, bits_of, isnan
 from permutile.codegen.values import F16, F32, I32, U16, U32, Type, Val
 
@@ -27,7 +30,7 @@ def widen(code: Val, form: Format) -> Val:
     if form == E5M2:
         return widen(code.to(U16) << 8, HALF)
     if form == HALF and _converts_half(code):
-        return code.view(F16).to(F32)
+        return _widen_half(code)
     b, code = code.b, code.to(I32)
     size = code & (form.sign - 1)
     normal = (size << (SINGLE.fraction - form.fraction)) + ((SINGLE.bias - form.bias) << SINGLE.fraction)
@@ -42,7 +45,7 @@ def narrow(x: Val, form: Format) -> Val:
     if form == BRAIN:
         return _to_bfloat16(x)
     if form == HALF and _converts_half(x):
-        return x.to(F16).view(U16)
+        return _to_half(x)
     b, size = x.b, absolute(x)
     rebias = (form.bias - SINGLE.bias) << SINGLE.fraction
     normal = _shift_to_nearest_even(size.view(U32), SINGLE.fraction - form.fraction, rebias)
@@ -59,6 +62,33 @@ def narrow(x: Val, form: Format) -> Val:
 def _shift_to_nearest_even(bits: Val, count: int, offset: int = 0) -> Val:
     """`(bits + offset) / 2**count`, for an offset that is an even multiple of the divisor."""
     return (bits + (offset + (1 << (count - 1)) - 1) + ((bits >> count) & 1)) >> count
+
+
+# A CPU's half-float instructions are called by name where possible. Given its own `half` type, LLVM rewrites
+# the code around a conversion into forms that need a library call on x86, or that abort it for AArch64.
+
+
+def _widen_half(code: Val) -> Val:
+    if "neon" in code.b.target.abilities:
+        return in_pieces(4, partial(code.b.intrinsic, "llvm.aarch64.neon.vcvthf2fp", F32.times(4)), code)
+    return code.view(F16).to(F32)
+
+
+def _to_half(x: Val) -> Val:
+    b = x.b
+    if "neon" in b.target.abilities:
+        return in_pieces(4, partial(b.intrinsic, "llvm.aarch64.neon.vcvtfp2hf", U16.times(4)), x)
+    if "f16c" in b.target.abilities:
+        return in_pieces(16 if "avx512" in b.target.abilities and x.lanes >= 16 else 8, _x86_to_half, x)
+    return x.to(F16).view(U16)
+
+
+def _x86_to_half(x: Val) -> Val:
+    b, result, to_nearest_even = x.b, U16.times(x.lanes), x.b.i32(0)
+    if x.lanes == 8:
+        return b.intrinsic("llvm.x86.vcvtps2ph.256", result, x, to_nearest_even)
+    masking = b.undefined(result), b.constant(U16, -1)
+    return b.intrinsic("llvm.x86.avx512.mask.vcvtps2ph.512", result, x, to_nearest_even, *masking)
 
 
 def _to_bfloat16(x: Val) -> Val:
