@@ -21,7 +21,7 @@ def test_the_runs_of_all_blocks_cover_each_file_once(seed):
     random = np.random.default_rng(seed)
     shape = tuple(random.integers(1, 8, random.integers(0, 6)).tolist())
     views, limit = file_views(shape, random.permutation(len(shape)).tolist(), 3), int(random.integers(1, 300))
-    block = choose_block(views, limit)
+    block = choose_block(*views, limit)
     assert math.prod(block) <= limit
     visits = np.zeros((2, views[0].nbytes), int)
     for parts in blocks(views, block):
@@ -46,9 +46,9 @@ def test_the_runs_of_all_blocks_cover_each_file_once(seed):
 )
 def test_runs_are_long_in_both_files(shape, axes):
     views, limit = file_views(shape, axes), 32 << 20
-    for part in next(blocks(views, choose_block(views, limit))):
-        assert runs(part)[0] >= 4 * math.isqrt(limit) // 2
+    read, written = (runs(part)[0] // 4 for part in next(blocks(views, choose_block(*views, limit))))
+    assert read >= math.isqrt(limit) // 4 and written >= math.isqrt(limit)
 
 
 def test_a_block_stops_growing_once_its_runs_are_long():
-    assert choose_block(file_views((1 << 30,), (0,)), 1 << 28) == (LONG_RUN_BYTES // 4,)
+    assert choose_block(*file_views((1 << 30,), (0,)), 1 << 28) == (LONG_RUN_BYTES // 4,)

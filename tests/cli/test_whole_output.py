@@ -24,7 +24,7 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 signal.signal(signal.SIGHUP, signal.SIG_DFL)
 writes, pwrite = itertools.count(), os.pwrite
 def write_or_signal(*arguments):
-    if next(writes) == 50:
+    if next(writes) == 10:
         os.kill(os.getpid(), {number})
     return pwrite(*arguments)
 os.pwrite = write_or_signal
@@ -96,7 +96,7 @@ def test_an_output_that_cannot_be_a_file():
 
 
 @pytest.mark.usefixtures("either_kind_of_file")
-@pytest.mark.parametrize(("call", "successes"), [("posix_fallocate", 0), ("pwrite", 50), ("fsync", 0)])
+@pytest.mark.parametrize(("call", "successes"), [("posix_fallocate", 0), ("pwrite", 10), ("fsync", 0)])
 def test_a_full_disk(monkeypatch, call, successes):
     real, allowed = getattr(os, call), iter(range(successes))
 

@@ -115,7 +115,7 @@ class NumPy(Host):
 
     def _parts(self, result: Array, expected: Array) -> Iterator[Any]:
         """Indices of blocks that fit in a cache. NumPy walks a large transposed array ten times slower."""
-        block = choose_block([borrow(result).view, borrow(expected).view], CHECKED_ELEMENTS)
+        block = choose_block(borrow(expected).view, borrow(result).view, CHECKED_ELEMENTS)
         cuts = (
             [slice(start, start + step) for start in range(0, extent, step)]
             for extent, step in zip(result.shape, block, strict=True)

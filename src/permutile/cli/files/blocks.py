@@ -8,6 +8,7 @@ from permutile.view import Shape, View
 
 # Beyond this a longer run saves no time even on a spinning disk, and smaller blocks overlap better.
 LONG_RUN_BYTES = 4 << 20
+WRITE_COST = 4  # of starting a run, against a read's: a write also allocates pages and fills their ends
 
 
 def fastest_first(view: View) -> list[int]:
@@ -24,12 +25,13 @@ def _run(view: View, block: Sequence[int]) -> tuple[int, int | None]:
     return run, None
 
 
-def choose_block(views: Sequence[View], most_elements: int) -> Shape:
-    """Lengthens whichever run is the shortest, while there is room."""
-    shape = views[0].shape
+def choose_block(source: View, target: View, most_elements: int) -> Shape:
+    """Lengthens whichever run costs the most, while there is room."""
+    shape = source.shape
     block = [1] * len(shape)
     while True:
-        run, axis = min((_run(view, block) for view in views), key=lambda found: found[0])
+        read, written = _run(source, block), _run(target, block)
+        run, axis = written if written[0] <= WRITE_COST * read[0] else read
         if axis is None or run >= LONG_RUN_BYTES:
             return tuple(block)
         room = most_elements // (math.prod(block) // block[axis])

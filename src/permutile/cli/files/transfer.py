@@ -17,6 +17,8 @@ from permutile.cli.files.npy import ArrayFile
 from permutile.errors import ArgumentError
 from permutile.view import View
 
+FLUSH_BYTES = 16 << 20  # the least that is worth asking the disk to start on
+
 
 @contextmanager
 def failing_to(verb: str, path: Path) -> Iterator[None]:
@@ -32,30 +34,29 @@ def transfer(source: ArrayFile, target: ArrayFile, memory: int, advance: Callabl
     views = merge([source.view, target.view])
     if source.view.dtype == target.view.dtype:  # as raw bytes, a record keeps its padding
         views = [view._replace(dtype=np.dtype(f"V{view.dtype.itemsize}")) for view in views]
-    block = choose_block(views, memory // sum(view.dtype.itemsize for view in views))
+    block = choose_block(views[0], views[1], memory // sum(view.dtype.itemsize for view in views))
     incoming, outgoing = (np.empty(math.prod(block) * view.dtype.itemsize, np.uint8) for view in views)
-    flushed = 0
 
     def write(part: View) -> None:
-        nonlocal flushed
-        # Blocks go in C order, so all before this one is final. The advice starts writing it to the disk.
-        if part.pointer > flushed:
-            os.posix_fadvise(target.descriptor, flushed, part.pointer - flushed, os.POSIX_FADV_DONTNEED)
-            flushed = part.pointer
         for offset, run in _runs_in(outgoing, part):
             write_at(target.descriptor, run, offset)
         advance(part.nbytes)
 
-    with ThreadPoolExecutor(1) as writer:
+    with ThreadPoolExecutor(1) as writer, ThreadPoolExecutor(1) as flusher:
         writing: Future[None] | None = None
+        flushed = 0
         for source_part, target_part in blocks(views, block):
             _read(source, source_part, incoming)
             if writing:
                 writing.result()
-            pt.copy(
-                _packed(incoming, source_part), out=_packed(outgoing, target_part), dtype=target_part.dtype
-            )
+            packed = _packed(incoming, source_part)
+            pt.copy(packed, out=_packed(outgoing, target_part), dtype=target_part.dtype)
             writing = writer.submit(write, target_part)
+            # Blocks go in C order, so all before this one is final. The advice starts writing it to the disk.
+            final = target_part.pointer - flushed
+            if final >= FLUSH_BYTES:
+                flusher.submit(os.posix_fadvise, target.descriptor, flushed, final, os.POSIX_FADV_DONTNEED)
+                flushed += final
         if writing:
             writing.result()
 
