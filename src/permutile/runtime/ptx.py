@@ -1,0 +1,30 @@
+"""Mends the one thing in LLVM's PTX that NVIDIA's assembler gets wrong.
+
+A store narrower than its register should keep the low bits. If a float instruction wrote that register, ptxas
+13.0 and its driver convert the float to an integer instead. An integer `cvt` in between costs nothing.
+"""
+
+import re
+
+_STORE = re.compile(r"^\t(st(?:\.\w+)*\.[bus](8|16|32)\s+\[[^\]]+\], )(.+);$", re.MULTILINE)
+_REGISTER = re.compile(r"%(rs|r|rd)\d+")
+_REGISTER_BITS = {"rs": 16, "r": 32, "rd": 64}
+
+
+def with_explicit_truncation(ptx: str) -> str:
+    return _STORE.sub(_mended_store, ptx)
+
+
+def _mended_store(store: re.Match[str]) -> str:
+    head, stored_bits, conversions = store[1], int(store[2]), list[str]()
+
+    def operand(register: re.Match[str]) -> str:
+        bits = _REGISTER_BITS[register[1]]
+        if bits <= stored_bits:
+            return register[0]
+        name, new_bits = f"%low{len(conversions)}", 32 if bits == 16 else max(16, stored_bits)
+        conversions.append(f".reg .b{new_bits} {name}; cvt.u{new_bits}.u{bits} {name}, {register[0]}; ")
+        return name
+
+    operands = _REGISTER.sub(operand, store[3])
+    return f"\t{{ {''.join(conversions)}{head}{operands}; }}" if conversions else store[0]
