@@ -1,5 +1,6 @@
 """The manual's examples run, and its links lead somewhere."""
 
+import os
 import re
 import subprocess
 import sys
@@ -37,7 +38,7 @@ def anchors(page):
 def test_the_examples_run(page, tmp_path, monkeypatch):
     script = tmp_path / f"{page.stem}_examples.py"
     script.write_text(as_script(page), encoding="utf-8")
-    monkeypatch.setenv("PYTHONPATH", str(ROOT / "src"))
+    monkeypatch.setenv("PYTHONPATH", str(ROOT / "src"), prepend=os.pathsep)
     result = subprocess.run([sys.executable, script], cwd=tmp_path, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
 

@@ -3,11 +3,9 @@
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 from typer.testing import CliRunner
 
-import permutile
 from permutile.cli.main import app
 
 
@@ -33,6 +31,6 @@ def refusal(*arguments):
 def start(*arguments, prelude="", **options):
     """A process that runs `prelude`, then the command."""
     code = f"{prelude}\nimport runpy\nrunpy.run_module('permutile', run_name='__main__')"
-    environment = os.environ | {"PYTHONPATH": str(Path(permutile.__file__).parents[1]), "TERM": "xterm"}
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "TERM": "xterm"}
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True} | options
     return subprocess.Popen([sys.executable, "-c", code, *map(str, arguments)], env=environment, **options)

@@ -13,7 +13,7 @@ from command_runner import refusal, start, succeed
 
 from permutile.cli.files import output
 
-X = np.arange(64 * 96, dtype="f4").reshape(64, 96)
+X = np.arange(160 * 200, dtype="f4").reshape(160, 200)
 EARLIER = b"an earlier file"
 PERMUTE = ("permute", "in.npy", "out.npy", "--axes", "1,0", "--memory", "8KiB")
 
