@@ -72,7 +72,8 @@ def main(
 ):
     """CACHE_LIMIT replaces each cache's own number of entries, so that a short run can fill them all."""
     os.environ["PERMUTILE_ALWAYS_COMPILE"] = "1"
-    _with_a_new_kernel(1)
+    for number in range(5):  # imports all that the run needs
+        _on_a_new_shape(number)
     memos = _shrink_caches(cache_limit) if cache_limit else []
     readings = []
     for report in range(REPORTS):

@@ -6,41 +6,14 @@ import numpy as np
 
 from permutile.view import View
 
-_SMALL_EXTENTS = (
-    1,
-    2,
-    2,
-    3,
-    3,
-    3,
-    4,
-    4,
-    5,
-    6,
-    7,
-    8,
-    9,
-    12,
-    15,
-    16,
-    17,
-    24,
-    31,
-    32,
-    33,
-    48,
-    63,
-    64,
-    65,
-    100,
-    129,
-)
+_SHORT_EXTENTS = (*range(1, 10), 2, 3, 3, 4, 12, 15, 16, 17, 24, 31, 32, 33, 48, 63, 64, 65, 100, 129)
 _STEPS = (1, 1, 1, 1, 1, 1, 1, -1, -1, 2, -2, 3)
 _LONG_PADDING = range(5, 24)  # in elements; a stride this long is never compiled in
 _TILE_EXTENTS = (1, 2, 3, 4, 5, 7, 8, 12, 16, 17, 24, 32, 33, 64, 100, 128)
+_SPARSE_BYTES = 2 << 20  # gaps compound from axis to axis, so they stop where the span would pass this
 
-RARELY = 1 / 128  # a case is this often large enough for several threads
-LARGE = 24  # times as long, along one axis
+_RARELY = 1 / 128  # a case is this often large enough for several threads
+_LARGE = 400_000  # elements
 
 
 def _fitting(rng, choices, count, volume):
@@ -63,16 +36,19 @@ class Shapes:
 
     @classmethod
     def for_library(cls, rng):
-        """The planner compiles short axes in. So all are fixed, but for one that is long."""
-        rank = rng.choice((1, 2, 2, 2, 3, 3, 3, 4, 4, 5, 6))
-        choices = [[extent] for extent in _fitting(rng, _SMALL_EXTENTS, rank - 1, rng.choice((12, 130, 400)))]
-        least = rng.choice(
-            [n for n in (16, 64, 256, 1024, 4096) if n * math.prod(c[0] for c in choices) <= 2**15]
-        )
-        choices.insert(
-            rng.randrange(rank),
-            range(least + 1, 2 * least) if least > 64 else rng.sample(range(least + 1, 2 * least), 2),
-        )
+        """The planner compiles short axes in. So they are fixed, and only long ones vary."""
+        long_axes = rng.choices((0, 1, 2), (3, 8, 1))[0]
+        short_axes = rng.choice({0: range(2, 9), 1: (0, 1, 1, 1, 2, 2, 2, 3, 4), 2: (0, 0, 1)}[long_axes])
+        volume = rng.choice({0: (2**12, 2**15, 2**17), 1: (12, 130), 2: (3,)}[long_axes])
+        short = _fitting(rng, _SHORT_EXTENTS, short_axes, volume)
+        choices = [[extent] for extent in short]
+        for _ in range(long_axes):
+            least = rng.choice(
+                [n for n in (256, 1024, 4096) if n * math.prod(short) * 256 ** (long_axes - 1) < 2**16]
+                or [256]
+            )
+            step = rng.choice((1, 1, 16))  # a GPU has wider accesses for whole vectors
+            choices.insert(rng.randint(0, len(choices)), range(least + step, 2 * least, step))
         return cls(choices)
 
     @classmethod
@@ -87,8 +63,8 @@ class Shapes:
     def draw(self, rng):
         shape = [rng.choice(extents) for extents in self.choices]
         longest = max(range(len(shape)), key=lambda axis: len(self.choices[axis]))
-        if rng.random() < RARELY and len(self.choices[longest]) > 2:
-            shape[longest] *= LARGE
+        if rng.random() < _RARELY and len(self.choices[longest]) > 2:
+            shape[longest] *= max(1, _LARGE // math.prod(shape))
         return tuple(shape)
 
 
@@ -107,9 +83,15 @@ class Strides:
 
     def draw(self, rng, shape):
         strides, pitch = [0] * len(shape), self.dtype.itemsize
+        remaining = math.prod(shape)
         for axis, step, paddings in zip(self._order, self._steps, self._paddings, strict=True):
             padding = rng.choice(paddings)
-            pitch += padding * self.unit if padding <= 1 else padding * self.dtype.itemsize + (self.unit == 1)
-            strides[axis] = pitch * step
-            pitch = pitch * abs(step) * shape[axis] or pitch
+            padding = (
+                padding * self.unit if padding <= 1 else padding * self.dtype.itemsize + (self.unit == 1)
+            )
+            stride = (pitch + padding) * step
+            strides[axis] = (
+                stride if abs(stride) * remaining <= _SPARSE_BYTES else pitch * (1 if step > 0 else -1)
+            )
+            pitch, remaining = abs(strides[axis]) * shape[axis] or pitch, remaining // shape[axis]
         return View(0, shape, tuple(strides), self.dtype, "cpu")
