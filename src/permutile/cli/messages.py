@@ -1,6 +1,9 @@
 """Where the command's words go. Users' text is never read as markup."""
 
+from contextlib import AbstractContextManager, nullcontext
+
 from rich.console import Console
+from rich.progress import Progress
 
 stdout = Console(markup=False, emoji=False, highlight=False)
 stderr = Console(markup=False, emoji=False, highlight=False, stderr=True)
@@ -9,6 +12,11 @@ stderr = Console(markup=False, emoji=False, highlight=False, stderr=True)
 def warn(message: str) -> None:
     """Always one line."""
     stderr.print("permutile:", *(line.strip() for line in message.strip().splitlines()), soft_wrap=True)
+
+
+def showing(bar: Progress) -> AbstractContextManager[object]:
+    """Draws the bar on a terminal, and nothing at all into a file or a pipe."""
+    return bar if bar.console.is_terminal else nullcontext()
 
 
 def first_line(error: BaseException) -> str:

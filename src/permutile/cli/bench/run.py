@@ -11,7 +11,7 @@ from permutile.cli import machine
 from permutile.cli.bench import plot, report
 from permutile.cli.bench.case import Case
 from permutile.cli.bench.measure import LEAST_SAMPLES, Bench, Result
-from permutile.cli.messages import first_line, stdout, warn
+from permutile.cli.messages import first_line, showing, stdout, warn
 from permutile.errors import ArgumentError, PermutileError
 
 ROUNDS = 9  # enough for a median to shrug off a neighbour's burst of work
@@ -60,10 +60,9 @@ def _measure(bench: Bench, cases: Sequence[Case], table: report.Table) -> list[R
         TextColumn("{task.description}", markup=False),
     )
     # No thread redraws the bar: it would take the interpreter from the calls being timed.
-    with Progress(
-        *columns, console=stdout, auto_refresh=False, transient=True, disable=not stdout.is_terminal
-    ) as bar:
-        task = bar.add_task("", total=len(cases))
+    bar = Progress(*columns, console=stdout, auto_refresh=False, transient=True)
+    task = bar.add_task("", total=len(cases))
+    with showing(bar):
         for done, case in enumerate(cases):
             bar.update(task, description=case.name, completed=done, refresh=True)
             try:

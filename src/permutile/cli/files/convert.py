@@ -12,7 +12,7 @@ from permutile import axes, layout
 from permutile.cli.files import npy
 from permutile.cli.files.output import whole_file
 from permutile.cli.files.transfer import failing_to, transfer, write_at
-from permutile.cli.messages import stderr, warn
+from permutile.cli.messages import showing, stderr, warn
 from permutile.dtypes import DType, as_dtype
 from permutile.errors import ArgumentError
 from permutile.layout.patterns import Recipe
@@ -100,6 +100,7 @@ def _progress_bar(name: str, total: int) -> Iterator[Callable[[int], None]]:
         progress.TransferSpeedColumn(),
         progress.TimeRemainingColumn(),
     )
-    with progress.Progress(*columns, console=stderr, disable=not stderr.is_terminal) as bar:
-        task = bar.add_task(name, total=total)
+    bar = progress.Progress(*columns, console=stderr)
+    task = bar.add_task(name, total=total)
+    with showing(bar):
         yield lambda count: bar.advance(task, count)
