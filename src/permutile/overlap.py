@@ -11,7 +11,8 @@ import numpy as np
 
 from permutile.view import View
 
-MAX_WORK = 20_000  # candidate solutions that NumPy may try: a millisecond or two
+# The candidate solutions that NumPy may try: a millisecond or two. Its annotations know only 0 and -1.
+MAX_WORK: Any = 20_000
 
 
 def may_overlap(a: View, b: View) -> bool:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from permutile.arrays import Adapter, adapter_of, as_device, borrow
+from permutile.arrays.device_array import ADAPTER as DEVICE_ARRAYS
 from permutile.arrays.numpy_adapter import ADAPTER as NUMPY
 from permutile.axes import index, normalise_shape
 from permutile.dtypes import FLOAT64, INT64, DType, as_dtype, kind, unsigned
@@ -118,6 +119,7 @@ def arange(start: Any, stop: Any, step: Any, dtype: Any, like: Any, device: Any)
     start, stop, step = _real(start), _real(stop), _real(1 if step is None else step)
     if step == 0:
         raise ArgumentError("the step of arange cannot be zero")
+    scalars: tuple[float, float]
     if type(start) is type(stop) is type(step) is int:
         counted, length, scalars = INT64, _integer_length(start, stop, step), (start, step)
     else:
@@ -169,12 +171,11 @@ _likes: Bounded[Hashable, _Like] = Bounded(CALLS_KEPT)
 
 def _describe(shape: Any, dtype: Any, like: Any, device: Any, default: DType) -> Result:
     adapter, default, place = _Like(NUMPY, default, "cpu") if like is None else _read_like(like)
-    return Result(
-        adapter,
-        normalise_shape(shape),
-        default if dtype is None else as_dtype(dtype),
-        place if device is None else as_device(device),
-    )
+    if device is not None:
+        place = as_device(device)
+    if adapter is NUMPY and place != "cpu":
+        adapter = DEVICE_ARRAYS
+    return Result(adapter, normalise_shape(shape), default if dtype is None else as_dtype(dtype), place)
 
 
 def _read_like(like: Any) -> _Like:

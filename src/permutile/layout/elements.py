@@ -56,9 +56,17 @@ def element_bytes(value: Any, dtype: DType) -> bytes:
 def _converted(data: bytes, source: DType, target: DType) -> bytes:
     element = np.ndarray((), source, data)
     if kind(target) == "opaque":
+        if kind(source) != "opaque" and any(data) and _has_raw_bytes(target):
+            raise ArgumentError(f"{target} has raw bytes, which no number but 0 converts to: give the bytes")
         return _assigned(element, target)
     check_cast(source, target)
     return numbers.cast(element, target).tobytes()
+
+
+def _has_raw_bytes(dtype: DType) -> bool:
+    if dtype.names is None:
+        return dtype.type is np.void
+    return any(_has_raw_bytes(dtype[name].base) for name in dtype.names)
 
 
 def _assigned(value: Any, dtype: DType) -> bytes:

@@ -7,7 +7,7 @@ import numpy as np
 
 from permutile.arrays import Operand, borrow, result_adapter
 from permutile.axes import broadcast_shapes
-from permutile.dtypes import DType, as_dtype
+from permutile.dtypes import DType, as_dtype, kind
 from permutile.errors import ArgumentError
 from permutile.kernel.fingerprint import Volatile, fingerprint
 from permutile.layout import kernels
@@ -78,10 +78,12 @@ def elementwise(fn: Callable[..., Any], operands: Sequence[Any], out: Any, dtype
 
 def _sort(operands: Sequence[Any]) -> tuple[list[Any], list[Any], list[Any], Hashable]:
     """The arrays; the scalars; the operands with None for each array; and the scalars' types, likewise."""
-    arrays, scalars, slots, kinds = [], [], [], []
+    arrays, scalars = [], []
+    slots: list[Any] = []
+    kinds: list[Hashable] = []
     for operand in operands:
         # As a scalar, a NumPy array of rank 0 can also go to a GPU.
-        if type(operand) is np.ndarray and not operand.ndim and operand.dtype.kind in "biufc":
+        if type(operand) is np.ndarray and not operand.ndim and kind(operand.dtype) != "opaque":
             operand = operand[()]
         if isinstance(operand, _SCALARS):
             scalars.append(operand)

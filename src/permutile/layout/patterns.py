@@ -1,6 +1,7 @@
 """einops patterns. einops itself parses them, by running on a stand-in that notes what is done to it."""
 
 import functools
+import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple, Self
 
@@ -44,14 +45,17 @@ def _parse(pattern: str, shape: Shape, names: tuple[str, ...], lengths: Shape) -
         raise ArgumentError(f"{call}: a size is negative in {sizes}")
     recorder = _Recorder(shape)
     try:
-        array_api.rearrange(recorder, pattern, **sizes)
+        array_api.rearrange(recorder, _renamed(pattern), **{_renamed(n): size for n, size in sizes.items()})
     except EinopsError as error:
         raise ArgumentError(str(error).strip()) from None
     except ZeroDivisionError:
         raise ArgumentError(f"{call}: no size can be inferred beside a size of 0") from None
-    except TypeError:
-        raise ArgumentError(f"{call}: einops reserves one of the names in {sizes}") from None
     return recorder.recipe()
+
+
+def _renamed(text: str) -> str:
+    """einops takes sizes as keywords, so an axis cannot have the name of one of its parameters."""
+    return re.sub(r"\b(tensor|pattern|reduction)\b", r"\1_axis", text)
 
 
 class _Recorder:

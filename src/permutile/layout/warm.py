@@ -95,13 +95,12 @@ def remember(call: Call, destination: Destination, inputs: Sequence[Operand], st
     # Between two frameworks, streams have to be ordered.
     if identity is None or (on_gpu and any(operand.adapter is not output.adapter for operand in inputs)):
         return
-    allocate, clearances = None, ()
+    allocate = None
     if is_new:
         allocate = result.adapter.allocator(result.shape, result.dtype, result.device, result.order)
         if allocate is None or output.view.pointer % ALIGNMENT:
             return
-    else:
-        clearances = tuple(_clearance(output, operand) for operand in inputs)
+    clearances = () if is_new else tuple(_clearance(output, operand) for operand in inputs)
     stream_of = output.adapter.warm_stream if on_gpu else None
     wrote = (adapter_of(array) or output.adapter).wrote
     with suppress(TypeError):

@@ -1,0 +1,117 @@
+"""`elementwise` against NumPy."""
+
+import random
+
+import numpy as np
+import pytest
+from layout_cases import numbers, random_shape, strided
+
+import permutile as pt
+from permutile import language as tl
+from support.canvas import Canvas
+from support.memory import assert_same_bits, random_bits
+
+OFFSET = 1.0
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_operands_in_different_layouts_broadcast(device, seed):
+    rng = random.Random(seed)
+    shape = random_shape(rng)
+    shapes = [shape] + [[rng.choice([n, n, 1]) for n in shape[rng.randint(0, 1) :]] for _ in range(2)]
+    arrays = [numbers(rng, tuple(own), rng.choice(["u1", "i4", "f4", ">f8"])) for own in shapes]
+    expected = arrays[0] * arrays[1] - arrays[2]
+    out = Canvas(device, strided(rng, shape, expected.dtype))
+    assert pt.elementwise(lambda a, b, c: a * b - c, *map(device.put, arrays), out=out.array) is out.array
+    out.check(expected)
+
+
+def test_frames_are_flipped_cast_and_normalised(device):
+    frames = random_bits((2, 9, 50, 3), "u1")
+    mean, std = np.float32([[120, 110, 100], [58, 57, 56]])[:, :, None, None]
+    batch = pt.elementwise(
+        lambda v, mean, std: (v.astype("float32") - mean) / std,
+        pt.view(device.put(frames))[..., ::-1].transpose(0, 3, 1, 2),
+        device.put(mean),
+        device.put(std),
+    )
+    assert_same_bits(device.get(batch), (frames[..., ::-1].transpose(0, 3, 1, 2) - mean) / std)
+
+
+def test_out_may_be_an_operand_and_may_overlap_another(device):
+    expected = np.random.default_rng(0).random((37, 37))
+    b = device.put(expected)
+    for other, place in [(device.put(expected.T.copy()), expected.T.copy()), (b.transpose(), expected.T)]:
+        pt.elementwise(lambda a, alpha, b, beta: alpha * a + beta * b, other, 2.0, b, 0.5, out=b)
+        expected[...] = 2.0 * place + 0.5 * expected
+        assert_same_bits(device.get(b), expected)
+
+
+@pytest.mark.parametrize(
+    "scalar", [3, 2.5, True, 2j, np.float64(2.5), np.int8(3), np.array(3, "i8")], ids=repr
+)
+def test_scalars_promote_as_in_numpy(device, scalar):
+    x = np.arange(40, dtype="f4")
+    assert_same_bits(device.get(pt.elementwise(lambda v, s: v + s, device.put(x), scalar)), x + scalar)
+
+
+def test_only_scalars():
+    assert_same_bits(pt.elementwise(lambda a, b: a * b, 3, np.float32(2)), np.array(6, "f4"))
+    assert_same_bits(pt.elementwise(lambda: 1.5, out=np.empty(5)), np.full(5, 1.5))
+
+
+def test_a_lambda_in_a_loop_compiles_once_for_all_scalars(device):
+    x, compiled = np.arange(50, dtype="i4"), []
+    for scale in range(5):
+        result = pt.elementwise(lambda v, s: v * s - 7, device.put(x), scale)
+        assert_same_bits(device.get(result), x * scale - 7)
+        compiled.append(pt.cache_info().compiled)
+    assert len(set(compiled)) == 1
+
+
+def test_captured_and_global_values_are_never_stale(monkeypatch):
+    x, table = np.arange(20, dtype="f4"), np.zeros(100_000, "f4")  # too large for a fingerprint
+    for value in (1.0, 2.0, np.float64(2.0)):
+        monkeypatch.setitem(globals(), "OFFSET", value)
+        table[5] = value
+        assert_same_bits(pt.elementwise(lambda v: v + value, x), x + value)  # noqa: B023
+        assert_same_bits(pt.elementwise(lambda v: v + OFFSET, x), x + value)
+        assert_same_bits(pt.elementwise(lambda v: v + table[5], x), x + table[5])
+
+
+def test_a_branch_on_a_scalar(device):
+    def signed(v, sign):
+        if sign < 0:
+            v = -v
+        return v
+
+    x = np.arange(30, dtype="i2")
+    for sign in (1, -1):
+        assert_same_bits(device.get(pt.elementwise(signed, device.put(x), sign)), x * sign)
+
+
+def test_dtype_casts_the_result(device):
+    x = np.float32([-1, 0.3, 0.999, 2, np.nan])
+    result = pt.elementwise(lambda v: tl.round(v * 255), device.put(x), dtype="uint8")
+    assert device.get(result).tolist() == [0, 76, 255, 255, 0]
+
+
+@pytest.mark.parametrize(
+    ("fn", "shapes", "error", "cause"),
+    [
+        (lambda a, b: a + b, [(3, 4), (3,)], pt.ArgumentError, "broadcast"),
+        (lambda a: a, [(2, 3, 4)], pt.ArgumentError, "shape"),
+        (lambda a: a > 0, [(3, 4)], pt.ArgumentError, "dtype"),
+        (lambda a: a, [(3, 4), (3, 4)], pt.ArgumentError, "2 operands"),
+        ("add", [(3, 4)], pt.ArgumentError, "function"),
+        (lambda a: None, [(3, 4)], pt.CompileError, "one value"),
+        (lambda a: a - tl.max(a), [(3, 4)], pt.CompileError, r"(?s)stands alone.*tl\.max"),
+        (lambda a: a[::-1], [(3, 4)], pt.CompileError, "stands alone"),
+        (lambda a: a + tl.block_index()[0], [(3, 4)], pt.CompileError, "stands alone"),
+    ],
+)
+def test_an_error_writes_nothing(device, fn, shapes, error, cause):
+    out = Canvas(device, np.empty((3, 4)))
+    with pytest.raises(error, match=cause):
+        pt.elementwise(fn, *(device.put(np.ones(shape)) for shape in shapes), out=out.array)
+    out.check_untouched()
