@@ -81,6 +81,12 @@ def test_subclasses_give_plain_arrays(tmp_path):
     np.testing.assert_array_equal(mapped, values[::-1])
 
 
+@pytest.mark.filterwarnings("error")
+def test_reading_broadcast_arrays_does_not_warn():
+    rows, columns = np.broadcast_arrays(np.arange(3)[:, None], np.arange(4))
+    np.testing.assert_array_equal(pt.elementwise(lambda a, b: a * b, rows, columns), rows * columns)
+
+
 def test_a_scalar_is_an_array_of_rank_zero_that_cannot_be_written():
     result = pt.permute(np.float32(2.5))
     assert (result.shape, result.dtype, result[()]) == ((), np.float32, 2.5)

@@ -69,6 +69,8 @@ def test_only_basic_indexing():
     assert pt.view(window) is window
     with pytest.raises(pt.UnsupportedError):
         window[[0, 1]]
+    with pytest.raises(pt.UnsupportedError, match=r"pt\.copy"):
+        np.asarray(window)
     with pytest.raises(IndexError):
         window[4]
     with pytest.raises(pt.ArgumentError):

@@ -56,6 +56,7 @@ def test_unknown_extents(x):
     [
         ("a b c -> c a b", {}),
         ("a b c -> (a b c)", {}),
+        ("a (b q) c -> (a b) (q c)", {"q": 2}),
         ("(a p) (b q) (c r) -> (a b c) (p q r)", {"p": 3, "q": 5, "r": 4}),
         ("... (c r u) -> () r ... u c", {"r": 3, "u": 1}),
         ("a (b q) c -> (q a) 1 (c b)", {"q": 2}),

@@ -144,6 +144,13 @@ def test_what_has_no_operator_is_refused_under_vmap():
             torch.vmap(call)(noise(2, 3))
 
 
+def test_a_constant_is_plain_under_a_transform():
+    x = noise(2, 3)
+    for _ in range(2):
+        gradient = torch.func.grad(lambda w: (w * pt.elementwise(lambda v: v + 1, x)).sum())(x)
+        assert torch.equal(gradient, x + 1)
+
+
 @pytest.mark.parametrize(
     "call",
     [

@@ -66,6 +66,22 @@ def test_every_function_is_one_operator_forwards_and_backwards(where):
     assert recorder.operators == [8, 8]
 
 
+def test_inductor_passes_any_strides_and_keeps_ours():
+    def call(x):
+        return pt.permute(x.transpose(0, 1)[::2], (2, 0, 1)), pt.contiguous(x, "F")
+
+    x = noise(2, 3, 4)
+    torch.testing.assert_close(torch.compile(call, fullgraph=True)(x), call(x), check_stride=True)
+
+
+def test_arguments_that_change_between_calls():
+    compiled, x = Recorder().compile(lambda v, axes, dtype: pt.permute(v, axes, dtype=dtype)), noise(2, 3, 4)
+    for axes, dtype in [((2, 0, 1), np.float16), ((1, 2, 0), np.float16), ((1, 2, 0), np.float64)]:
+        np.testing.assert_array_equal(
+            compiled(x, axes, dtype), x.numpy().transpose(axes).astype(dtype), strict=True
+        )
+
+
 def test_one_graph_serves_every_shape():
     def call(x):
         tokens = pt.rearrange(x, "b c (h p) -> (b h) (p c)", p=2)

@@ -65,9 +65,11 @@ def train(model, where):
 @pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("compiled", [False, True])
 def test_a_model_trains_to_the_same_losses(where, compiled):
-    model = torch.compile(Model(Ours), fullgraph=True) if compiled else Model(Ours)
+    backend = "aot_eager" if where == "cpu" else "inductor"  # on the CPU, Inductor spends a minute on C++
+    model = torch.compile(Model(Ours), fullgraph=True, backend=backend) if compiled else Model(Ours)
     before = pt.cache_info().launches
-    torch.testing.assert_close(train(model, where), train(Model(Torchs), where))
+    tolerance = 1e-4 if compiled else 0  # a compiler sums in another order
+    torch.testing.assert_close(train(model, where), train(Model(Torchs), where), rtol=tolerance, atol=1e-6)
     assert pt.cache_info().launches - before == 7 * STEPS  # four forwards; the images need no gradient
 
 

@@ -79,7 +79,8 @@ class CupyAdapter(Adapter):
         return allocate
 
     def warm_stream(self, device: str) -> int | None:
-        return cupy.cuda.get_current_stream(ordinal(device)).ptr if cuda.override() is None else None
+        current: int = cupy.cuda.get_current_stream(ordinal(device)).ptr
+        return current if cuda.override() in (None, current) else None
 
 
 ADAPTER = CupyAdapter()

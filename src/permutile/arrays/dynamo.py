@@ -1,3 +1,4 @@
+# mypy: allow-untyped-calls
 """Keeps `torch.compile` out of permutile's insides, where it would swap arrays behind their raw addresses."""
 
 import functools

@@ -12,6 +12,9 @@ from permutile.dtypes import DType, as_dtype
 from permutile.errors import ArgumentError, UnsupportedError
 from permutile.view import Shape, View
 
+# Asking for `flags.writeable` by name warns on the results of `np.broadcast_arrays`, even if we only read.
+_WRITEABLE = 0x400
+
 
 class NumpyAdapter(Adapter):
     def borrow(self, array: NumpyArray, write: bool) -> Operand:
@@ -32,7 +35,7 @@ class NumpyAdapter(Adapter):
     def signature(self, array: NumpyArray) -> Signature | None:
         if type(array) is not np.ndarray:
             return None
-        return (array.shape, array.strides, array.dtype, array.flags.writeable), address_of(array)
+        return (array.shape, array.strides, array.dtype, array.flags.num & _WRITEABLE), address_of(array)
 
     def allocator(self, shape: Shape, dtype: DType, device: str, order: str = "C") -> Allocator | None:
         if device != "cpu":

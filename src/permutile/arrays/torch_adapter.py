@@ -1,3 +1,4 @@
+# mypy: allow-untyped-calls
 """torch tensors, read directly: DLPack would drop the negative bit without a word."""
 
 from contextlib import AbstractContextManager, nullcontext
@@ -47,9 +48,9 @@ def check_strided(tensor: torch.Tensor) -> None:
         problem = f"a tensor of layout {tensor.layout} has no strides: call to_dense()"
     elif tensor.is_quantized:
         problem = "a quantised tensor would lose its scale: call dequantize() or int_repr()"
-    elif tensor.device.type == "meta":
+    elif tensor.is_meta:
         problem = "a meta tensor has no values"
-    elif tensor.device.type not in ("cpu", "cuda") or (tensor.is_cuda and torch.version.hip):
+    elif not (tensor.is_cpu or (tensor.is_cuda and not torch.version.hip)):
         problem = f"device {tensor.device} is neither the CPU nor an NVIDIA GPU"
     else:
         return
@@ -94,6 +95,24 @@ def _on_launch_stream(device: str) -> AbstractContextManager[object]:
     )
 
 
+def _empty_strided_on(device: str) -> Any:
+    """The allocators that Inductor's code calls. They skip the dispatcher, which would take most of the time,
+    and under a tracer would give a tensor with no memory.
+    """
+    native: Any = torch._C._dynamo.guards
+    if device == "cpu":
+        return native._empty_strided_cpu
+    torch.cuda.init()
+    if torch.cuda.device_count() == 1:
+        return native._empty_strided_cuda
+
+    def on_device(shape: Shape, strides: Shape, dtype: torch.dtype) -> Any:
+        with torch.cuda.device(_ordinal(device)):
+            return native._empty_strided_cuda(shape, strides, dtype)
+
+    return on_device
+
+
 class TorchAdapter(Adapter):
     has_current_stream = True
 
@@ -133,21 +152,19 @@ class TorchAdapter(Adapter):
         own_dtype = torch_dtype(dtype)
         if own_dtype is None or (device != "cpu" and not torch.backends.cuda.is_built()):
             return None
-        strides, own_device, empty_strided = (
-            dense_strides(shape, 1, order),
-            torch.device(device),
-            torch.empty_strided,
-        )
+        empty_strided = _empty_strided_on(device)
+        extents, strides = tuple(shape), dense_strides(shape, 1, order)
 
         def allocate() -> tuple[torch.Tensor, int]:
-            tensor = empty_strided(shape, strides, dtype=own_dtype, device=own_device)
+            tensor = empty_strided(extents, strides, own_dtype)
             return tensor, tensor.data_ptr()
 
         return allocate
 
     def warm_stream(self, device: str) -> int | None:
         # `torch.cuda.current_stream` builds an object, which costs several microseconds.
-        return torch._C._cuda_getCurrentRawStream(_ordinal(device)) if cuda.override() is None else None
+        current = torch._C._cuda_getCurrentRawStream(_ordinal(device))
+        return current if cuda.override() in (None, current) else None
 
 
 ADAPTER = TorchAdapter()

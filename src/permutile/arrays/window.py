@@ -25,6 +25,9 @@ class Window(Strided):
     def _with_view(self, view: View) -> Self:
         return type(self)(self._array, self._adapter, self._whole, view)
 
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NoReturn:
+        raise UnsupportedError("a view is only for permutile's calls: make an array of it with pt.copy")
+
     def __reduce__(self) -> NoReturn:
         raise UnsupportedError("a view cannot be pickled: pickle the array, or a pt.copy of the view")
 

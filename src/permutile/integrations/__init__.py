@@ -3,35 +3,37 @@
 The modules that `route` gives have the layout functions of `api`, with the same signatures.
 """
 
+import functools
+import importlib
 import sys
+from collections.abc import Callable
 from typing import Any
-
-from numpy import ndarray
 
 from permutile.arrays.dynamo import under_dynamo
 
+# A module that the caller may have imported, a class in it, and our module for that class.
+_FRAMEWORKS = (
+    ("torch", "Tensor", "torch_calls"),
+    ("jax.core", "Tracer", "jax_calls"),
+    ("dask.array", "Array", "dask_calls"),
+)
+
 
 def route(x: Any) -> Any:
-    """The module that must serve a call on `x`, or None if `layout` can.
-
-    Dynamo traces this. It follows import statements, and would stumble over a cache or over `importlib`.
-    """
+    """The module that must serve a call on `x`, or None if `layout` can."""
     if under_dynamo():
-        import permutile.integrations.torch_compile as torch_compile
+        import permutile.integrations.torch_compile as torch_compile  # Dynamo follows no other kind of import
 
         return torch_compile
-    if type(x) is ndarray:
-        return None
-    if isinstance(x, getattr(sys.modules.get("torch"), "Tensor", ())):
-        import permutile.integrations.torch_calls as torch_calls
+    module, is_needed = _integration_for(x.__class__)
+    return module if is_needed is None or is_needed(x) else None
 
-        return torch_calls if torch_calls.is_tracked(x) else None
-    if isinstance(x, getattr(sys.modules.get("jax.core"), "Tracer", ())):
-        import permutile.integrations.jax_calls as jax_calls
 
-        return jax_calls
-    if isinstance(x, getattr(sys.modules.get("dask.array"), "Array", ())):
-        import permutile.integrations.dask_calls as dask_calls
-
-        return dask_calls
-    return None
+@functools.lru_cache
+def _integration_for(array_type: type) -> tuple[Any, Callable[[Any], bool] | None]:
+    """The module, if any, and its test where only some arrays of the type need it."""
+    for framework, class_name, name in _FRAMEWORKS:
+        if issubclass(array_type, getattr(sys.modules.get(framework), class_name, ())):
+            module = importlib.import_module(f"{__name__}.{name}")
+            return module, getattr(module, "is_needed", None)
+    return None, None

@@ -1,3 +1,4 @@
+# mypy: allow-untyped-calls
 """The layout functions on Dask arrays. They build a graph whose tasks run our kernels, one block each."""
 
 from collections.abc import Callable, Iterator

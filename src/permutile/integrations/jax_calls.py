@@ -1,3 +1,4 @@
+# mypy: allow-untyped-calls
 """The layout functions under `jit`, `grad` and `vmap`."""
 
 from collections.abc import Callable

@@ -1,3 +1,4 @@
+# mypy: allow-untyped-calls
 """`permutile_permute`, the one JAX primitive: a permutation with a cast, run by a custom call."""
 
 import atexit

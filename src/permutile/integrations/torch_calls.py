@@ -14,7 +14,7 @@ from permutile.errors import ArgumentError, UnsupportedError
 from permutile.integrations.torch_operator import is_traced, move
 
 
-def is_tracked(x: torch.Tensor) -> bool:
+def is_needed(x: torch.Tensor) -> bool:
     return needs_gradient(x) or is_traced()
 
 

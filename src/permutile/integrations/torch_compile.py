@@ -1,3 +1,4 @@
+# mypy: allow-untyped-decorators
 """The layout functions as Dynamo meets them. This module is imported while it traces, and not before.
 
 Dynamo puts a call of `torch_calls` in its graph unread. The next stage runs that call on fake tensors and
@@ -54,4 +55,4 @@ def _between_graphs(name: str, *arguments: Any) -> Any:
 @torch.compiler.assume_constant_result
 def _dtype_name(spec: Any) -> Any:
     """A graph can hold a name, but not NumPy's object."""
-    return None if spec is None else str(as_dtype(spec))
+    return spec if spec is None or isinstance(spec, torch.dtype) else str(as_dtype(spec))

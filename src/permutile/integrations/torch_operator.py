@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch._C import _are_functorch_transforms_active, _has_storage, _is_tracing, _len_torch_dispatch_stack
 
 from permutile import layout
 from permutile.arrays.torch_adapter import needs_gradient
@@ -17,21 +18,16 @@ NAME = "permutile::permute"
 
 def is_traced() -> bool:
     """Whether something records or transforms operators, and so has to see ours."""
-    return bool(
-        torch._C._len_torch_dispatch_stack()
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._is_tracing()
-        or torch.compiler.is_compiling()
-    )
+    return _len_torch_dispatch_stack() > 0 or _are_functorch_transforms_active() or _is_tracing()
 
 
 def move(x: torch.Tensor, axes: Sequence[int], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
     """A C-contiguous `x.permute(axes).to(device, dtype)`, with every rule of differentiation."""
     if not (dtype.is_floating_point or dtype.is_complex):
         return _run(x.detach(), axes, dtype, device)
-    if torch._C._are_functorch_transforms_active() and not torch._is_functional_tensor(x):
+    if _are_functorch_transforms_active() and not torch._is_functional_tensor(x):
         function: Any = _UnderTransforms
-    elif needs_gradient(x) and not torch._C._is_tracing():
+    elif needs_gradient(x) and not _is_tracing():
         function = _UnderAutograd
     else:
         return _run(x, axes, dtype, device)
@@ -41,7 +37,7 @@ def move(x: torch.Tensor, axes: Sequence[int], dtype: torch.dtype, device: torch
 
 def _run(x: torch.Tensor, axes: Sequence[int], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
     """The dispatcher costs more than a small move, so a tensor with memory of its own goes round it."""
-    run = torch.ops.permutile.permute.default if is_traced() or not torch._C._has_storage(x) else _compute
+    run = torch.ops.permutile.permute.default if is_traced() or not _has_storage(x) else _compute
     result: torch.Tensor = run(x, axes, dtype, None if device == x.device else device)
     return result
 
