@@ -111,8 +111,8 @@ class BruteForce:
         self.broken, self.broken_first = set(), set()  # the latter: while no check had yet ended the block
         self.requirements_hold = True
         with np.errstate(all="ignore"):
-            for self.block in itertools.product(*map(range, self.grid)):
-                self.values, self.ended = {}, False
+            for block in itertools.product(*map(range, self.grid)):
+                self.block, self.values, self.ended = block, {}, False
                 self.run(program.body)
 
     def expect(self, holds, node, axis=None):

@@ -5,7 +5,7 @@ import numpy as np
 import permutile as pt
 
 
-def both_ways(device, fn, like, tile, *arguments, **constants):
+def both_ways(device, fn, like, tile, /, *arguments, **constants):
     """The outputs of compiled code and of the interpreter. They start as copies of `like`."""
     kernel = pt.kernel(fn)
     compiled, interpreted = device.put(like.copy()), like.copy()

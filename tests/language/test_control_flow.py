@@ -26,7 +26,7 @@ def branches(a, b):
     elif a == b or not b:
         result = 100
     else:
-        result, unused = -a, "only here"
+        result, _only_here = -a, "text"
     return result
 
 
@@ -160,13 +160,13 @@ def triangle(n, *, start=0):
 
 class Scaled:
     def __init__(self, factor):
-        self.factor = factor
+        self.__factor = factor
 
     def positive(self, n):
-        return n * self.factor if n > 0 else 0
+        return n * self.__factor if n > 0 else 0
 
     def __call__(self, n):
-        return self.positive(n) if n < 4 else 1
+        return Scaled.positive(self, n) if n < 4 else 1
 
 
 def halvings(n, depth):
@@ -283,7 +283,9 @@ def test_python_on_constants_is_untouched():
     def observe(dst):
         try:
             for k, square in pairs():
-                seen.append([k and square, [] or "empty", 1 < k < 3, min(["bb", "c"], key=len), int("7")])
+                seen.append(
+                    [k and square, seen[9:] or "empty", 1 < k < 3, min(["bb", "c"], key=len), int("7")]
+                )
         finally:
             seen.append(sorted({n for n in range(5) if not n % 2}))
 

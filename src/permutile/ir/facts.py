@@ -122,11 +122,12 @@ class Facts:
                     (self._form(second, lane), self._implied(condition, False, lane)),
                 )
             case ir.Apply():
-                key = value.function, value.dtype, *(self._form(operand, lane) for operand in value.operands)
+                operands = [self._form(operand, lane) for operand in value.operands]
+                key = value.function, value.dtype, *operands
                 if key in self._forms:
                     return self._forms[key]
                 bits = 8 * value.dtype.itemsize
-                if (result := self._arithmetic(value.function, bits, *key[2:])) is not None:
+                if (result := self._arithmetic(value.function, bits, *operands)) is not None:
                     self._forms[key] = result
                 return result
         return None

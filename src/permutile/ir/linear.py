@@ -1,7 +1,7 @@
 """Linear arithmetic over unbounded integers: what follows from a set of inequalities.
 
-A goal is proved by refuting its negation with Fourier-Motzkin elimination. Every derived inequality is divided
-by its coefficients' common factor and rounded, which is how divisibility pays off. Giving up is always sound.
+A goal is proved by refuting its negation with Fourier-Motzkin elimination. Each inequality is divided by its
+coefficients' common factor and rounded, which is how divisibility pays off. Giving up is always sound.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""The IR as text. It shows everything that changes the generated code, and nothing about the source's place."""
+"""The IR as text. It shows everything that changes the generated code, and no file or line."""
 
 from collections.abc import Iterable
 from functools import lru_cache

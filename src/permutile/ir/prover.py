@@ -69,7 +69,7 @@ class Proof:
         for array, shape in zip(self.program.arrays, shapes, strict=True):
             if max(shape, default=0) > EXTENT_LIMIT:
                 raise ArgumentError(
-                    f"{self._name}: {array.name} has shape {shape}, and the limit of an extent is {EXTENT_LIMIT}"
+                    f"{self._name}: {array.name} has shape {shape}; the limit of an extent is {EXTENT_LIMIT}"
                 )
         for check in self._at_launch:
             limit = launch.evaluate(check.limit)
@@ -128,8 +128,8 @@ class Proof:
             self._record("index", check, check.description, "launch")
         elif self._mode == "static":
             message = (
-                f'{self._name}: checks="static", but {check.description} cannot be proved in range or checked '
-                'at launch. Bound it with tl.require, tl.clip or an `if`, or use checks="auto".'
+                f'{self._name}: checks="static", but {check.description} cannot be proved in range or '
+                'checked at launch. Bound it with tl.require, tl.clip or an `if`, or use checks="auto".'
             )
             raise CompileError(located(check.location, message))
         else:
@@ -144,7 +144,7 @@ class Proof:
         masked = []
         for tile, axis, index in zip(shape, axes, access.index, strict=True):
             assert axis is not None
-            # A tile in range has its first lane inside, and with no facts an output's last tile may be ragged.
+            # A tile in range has its first lane inside. With no facts, an output's last tile may be ragged.
             hopeless = bound.tile_shape is not None and not facts.solver.assumed
             inside = tile == 1 or (
                 not hopeless

@@ -59,7 +59,7 @@ class _Argument:
         items = shapes.as_tuple(things)
         if len(items) != self.ndim:
             raise refusal(
-                f"{self._array.name} has {self.ndim} axes, so {role} needs {self.ndim} items, not {len(items)}."
+                f"{role} needs {self.ndim} items, not {len(items)}: one per axis of {self._array.name}."
             )
         return items
 
@@ -121,9 +121,9 @@ class Output(_Argument):
 class Input(_Argument):
     """A read-only array, of which a block may read any part."""
 
-    def permute(self, *axes: Any) -> Input:
+    def permute(self, axes: Any = None, *more: Any) -> Input:
         """The same array with its axes in another order. Nothing moves until a load."""
-        return Input(self._array, pick(self._axes, shapes.static_order(axes, self.ndim)))
+        return Input(self._array, pick(self._axes, shapes.static_order(axes, more, self.ndim)))
 
     def partition(self, tile_shape: Any, pad: Any = 0) -> Partition:
         """The array cut into tiles. Lanes past the edge read `pad`."""
@@ -144,7 +144,7 @@ class Input(_Argument):
         return self._load_like(output, (None,) * (output.ndim - self.ndim) + self._axes, pad)
 
     def gather(self, indices: Any, pad: Any = None) -> Tile:
-        """Elements by one integer tile per axis, broadcast together. An index outside is an error without `pad`."""
+        """Elements by one integer tile per axis, broadcast together. Without `pad`, all must be in range."""
         given = [
             as_index(index, "an index") for index in self._per_axis(indices, "a gather's tuple of indices")
         ]

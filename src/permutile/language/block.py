@@ -37,8 +37,8 @@ def require(fact: Any) -> None:
         expression = running.expression(as_condition(fact))
         if expression is None or not is_uniform(expression):
             raise refusal(
-                "tl.require takes comparisons between integer expressions of extents, scalar arguments, the grid "
-                "and constants. For block indices, loaded values and floats, use an `if`."
+                "tl.require takes comparisons between integer expressions of extents, scalar arguments, "
+                "the grid and constants. For block indices, loaded values and floats, use an `if`."
             )
         running.perform(ir.Require(expression))
     elif not is_operand(fact):

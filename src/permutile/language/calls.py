@@ -1,8 +1,8 @@
-"""Gives a kernel, and every function that it calls, the rewritten form in which control flow can be traced."""
+"""Gives a kernel, and every function that it calls, the rewritten form that can be traced."""
 
 import functools
 import inspect
-from types import CellType, CodeType, FunctionType, MethodType, SimpleNamespace
+from types import BuiltinFunctionType, CellType, CodeType, FunctionType, MethodType, SimpleNamespace
 from typing import Any
 
 from permutile.language import flow
@@ -26,9 +26,10 @@ def callee(function: Any) -> Any:
         return function if inner is function.__func__ else MethodType(inner, function.__self__)
     if kind is functools.partial:
         return functools.partial(callee(function.func), *function.args, **function.keywords)
-    if type(call := inspect.getattr_static(kind, "__call__", None)) is FunctionType:
-        return MethodType(_rewritten(call), function)
-    return STAND_INS.get(id(function), function)
+    if kind is type or kind is BuiltinFunctionType:
+        return STAND_INS.get(id(function), function)
+    call = inspect.getattr_static(kind, "__call__", None)
+    return callee(MethodType(call, function)) if type(call) is FunctionType else function
 
 
 _RUNTIME_CELL = CellType(

@@ -12,7 +12,7 @@ from permutile.language.tile import Tile
 
 
 def full(shape: Any, value: Any, dtype: Any = None) -> Tile:
-    """A tile with `value`, a number or a tile that broadcasts, in every lane. The dtype defaults to the value's."""
+    """A tile filled with a number, or with a tile that broadcasts. The dtype defaults to the value's."""
     if dtype is None:
         filling = values.held(values.as_operand(value))
     else:

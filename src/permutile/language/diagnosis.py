@@ -79,7 +79,9 @@ def _misuse(error: Exception, entry: TracebackType, engine: Engine) -> str | Non
                 f"this {owner.__name__.lower()} has no `{error.name}`; it offers {offered}. {_ADVICE[owner]}"
             )
         case RecursionError():
-            return "calls nest past Python's recursion limit. Both sides of a run-time `if` are traced, so use a loop."
+            return (
+                "calls nest past the recursion limit. Both sides of a run-time `if` are traced: use a loop."
+            )
         case TypeError() if "ufunc" in str(error):
             return "NumPy's functions do not take tiles. Use the function of the same name in tl."
         case TypeError() if re.search(r"\b(Input|Output|Partition)'", str(error)):

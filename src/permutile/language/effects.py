@@ -59,12 +59,11 @@ class Snapshot:
             after = list(_parts(thing))
             changed = [label for (label, new), old in zip(after, before, strict=False) if new is not old]
             if changed or len(after) != len(before) or _measure(thing) != measure:
-                culprit = name or next(filter(None, changed), "")
+                culprit = name or next(filter(None, changed), "a global variable")
                 raise refusal(
-                    f"{f'`{culprit}`' if culprit else 'a global variable'} is changed as a Python side effect "
-                    "inside a run-time `if` or loop, whose body is traced once however often it runs. "
-                    "Assign a new value to a plain local variable instead; tuples, lists and dicts of tiles can "
-                    "be carried that way."
+                    f"`{culprit}` is changed as a Python side effect inside a run-time `if` or loop, whose "
+                    "body is traced once however often it runs. Assign a new value to a plain local variable "
+                    "instead; tuples, lists and dicts of tiles can be carried that way."
                 )
 
 

@@ -13,7 +13,7 @@ from permutile.language.effects import Snapshot
 from permutile.language.engine import RUNNING, engine, refusal
 from permutile.language.jumps import RESULT
 from permutile.language.looping import Loop
-from permutile.language.merging import UNBOUND, Mismatch, Variables
+from permutile.language.merging import UNASSIGNED, UNBOUND, Mismatch, Variables
 from permutile.language.recorder import Recorder
 from permutile.language.stand_ins import Range
 from permutile.language.tile import Tile, as_condition
@@ -52,8 +52,8 @@ def leave(keyword: str, *flows: Flow) -> None:
     for flow in reversed(flows):
         if flow.outer_depth is not None and _recorder():
             raise refusal(
-                f"this `{keyword}` cannot leave a run-time `if` or loop. Keep a flag in a variable and test it, or "
-                "make the jump the last statement of an `if` directly in its loop or function."
+                f"this `{keyword}` cannot leave a run-time `if` or loop. Keep a flag in a variable and test "
+                "it, or make the jump the last statement of an `if` directly in its loop or function."
             )
         flow._exit()
 
@@ -93,11 +93,7 @@ class If(Flow):
                 merged[name] = self._branches.merge(self._if_true[name], if_false)
             except Mismatch as mismatch:
                 merged[name] = UNBOUND
-                if (
-                    self._before[name] is not UNBOUND
-                    or name not in self._recorder.lost
-                    or "not assigned" not in mismatch.args
-                ):
+                if name not in self._recorder.lost or UNASSIGNED not in mismatch.args:
                     self._recorder.lost[name] = self._why_lost(name, *mismatch.args)
         self._branches.finish()
         self._variables.write(merged)
@@ -105,8 +101,9 @@ class If(Flow):
     def _why_lost(self, name: str, if_true: str, if_false: str) -> str:
         line = f" on line {self._branches.location.line}" if self._branches.location else ""
         subject = "the returned value" if name == RESULT else f"`{name}`"
-        advice = "Give it a value before the `if`." if "not assigned" in (if_true, if_false) else _ONE_TYPE
-        return f"{subject} is {if_true} when the run-time condition{line} holds, and {if_false} otherwise. {advice}"
+        advice = "Give it a value before the `if`." if UNASSIGNED in (if_true, if_false) else _ONE_TYPE
+        sides = f"{if_true} when the run-time condition{line} holds, and {if_false} otherwise"
+        return f"{subject} is {sides}. {advice}"
 
 
 class For(Flow):

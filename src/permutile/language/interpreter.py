@@ -188,5 +188,5 @@ def _evaluate_unary(node: ir.Unary, source: Data) -> Data:
             onwards = tuple(
                 slice(start, None, step) for start, step in zip(node.starts, node.steps, strict=True)
             )
-            return source[onwards][_corner(node.shape)]
+            return np.asarray(source[onwards][_corner(node.shape)])
     return _raw(source)  # a Bitcast

@@ -1,6 +1,6 @@
 """Turns `return`, `continue` and `break` into assignments where what they skip can move into an `else`.
 
-The result is plain Python with the same meaning. A jump that stays a jump works under constant conditions only.
+The result is plain Python with the same meaning. A jump that stays works only under constant conditions.
 """
 
 import ast
@@ -81,7 +81,7 @@ def without_early_returns(body: Statements) -> Statements:
 
 
 class LoopJumps(ast.NodeTransformer):
-    """Handles the loops of one function. A loop with `break` gets a flag that says whether it is still going."""
+    """Handles the loops of one function. One with a `break` gets a flag for whether it is still going."""
 
     def __init__(self) -> None:
         self._numbers = itertools.count()
@@ -104,7 +104,7 @@ class LoopJumps(ast.NodeTransformer):
             )
 
         breaks = [jump for jump in _jumps(loop.body) if isinstance(jump, ast.Break)]
-        # A `break` that stayed would skip only a real `else`, so loops with both keep all their breaks.
+        # Only a real `break` skips the loop's `else`.
         kinds = (ast.Continue,) if loop.orelse or not breaks else (ast.Continue, ast.Break)
         loop.body = _replace_last_jumps(loop.body, kinds, stop) or [ast.Pass()]
         if set(breaks) <= set(_jumps(loop.body)):

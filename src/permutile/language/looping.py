@@ -102,8 +102,8 @@ class Loop:
     def _changed(self, name: str, mismatch: Mismatch) -> str:
         before, after = mismatch.args
         return (
-            f"`{name}` is {before} before {self._place()}, and {after} after a turn. A carried variable keeps its "
-            "shape and dtype: start it with tl.zeros(shape, dtype), or convert it back with .astype."
+            f"`{name}` is {before} before {self._place()}, and {after} after a turn. A carried variable "
+            "keeps its shape and dtype: start it with tl.zeros(shape, dtype), or convert it with .astype."
         )
 
 

@@ -16,6 +16,7 @@ from permutile.language.tile import Tile
 from permutile.language.values import Operand, Typed, as_operand, fits, is_operand, shape_of, type_of
 
 UNBOUND: Any = object()
+UNASSIGNED = "not assigned"
 
 
 class Mismatch(Exception):
@@ -61,7 +62,7 @@ class Variables:
 
 def describe(thing: object) -> str:
     if thing is UNBOUND:
-        return "not assigned"
+        return UNASSIGNED
     if isinstance(thing, Typed):
         dtype, shape = type_of(thing).dtype, shape_of(thing)
         return f"a tile of {dtype} with shape {shape}" if shape else f"a scalar of {dtype}"

@@ -53,8 +53,8 @@ def _saturate(data: Data, dtype: DType) -> Data:
     return result
 
 
-# A value rounded to odd keeps, in its last bit, the news that it is inexact. Rounding it to nearest in a format
-# with at least two bits fewer then gives what one rounding of the exact value would.
+# A value rounded to odd keeps, in its last bit, the news that it is inexact. Rounding it to nearest in a
+# format with at least two bits fewer then gives what one rounding of the exact value would.
 
 
 def _widen_to_odd(data: Data) -> Data:

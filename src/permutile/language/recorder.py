@@ -62,7 +62,7 @@ class Recorder(Engine):
     def require_visible(self, *values: ir.Value) -> None:
         if not self._visible.issuperset(values):
             raise refusal(
-                "this tile was made in a run-time `if` or loop that has ended, or by another call of a kernel. "
+                "this tile was made in a run-time `if` or loop that has ended, or by another call. "
                 "To bring a value out, assign it to a plain variable that has a value beforehand."
             )
 

@@ -15,11 +15,21 @@ import ast
 import itertools
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import TypeVar
 
 from permutile.language.jumps import LoopJumps, Statements, without_early_returns
 from permutile.language.sources import RUNTIME, Definition
-from permutile.language.syntax import assign, assigned_names, function_of, load, method_call, own_nodes
+from permutile.language.syntax import (
+    assign,
+    assigned_names,
+    function_of,
+    load,
+    mentioned_names,
+    method_call,
+    own_nodes,
+)
+
+_Node = TypeVar("_Node", bound=ast.expr | ast.stmt)
 
 
 def rewrite(definition: Definition) -> Definition:
@@ -31,7 +41,7 @@ def _runtime(name: str, at: ast.expr | ast.stmt, *arguments: ast.expr) -> ast.Ca
     return _on_first_line(method_call(RUNTIME, name, *arguments), at)
 
 
-def _on_first_line(node: Any, at: ast.expr | ast.stmt) -> Any:
+def _on_first_line(node: _Node, at: ast.expr | ast.stmt) -> _Node:
     """Python reports a call that spans lines at its last, and errors should show the first."""
     node.lineno = node.end_lineno = at.lineno
     node.col_offset = node.end_col_offset = at.col_offset
@@ -94,7 +104,7 @@ class _Rewriter(ast.NodeTransformer):
     def _variables(self, node: ast.stmt) -> list[ast.expr]:
         """The `scope` and `assigned` of a statement."""
         assigned = assigned_names(node) | self._shared
-        mentioned = assigned | {part.id for part in ast.walk(node) if isinstance(part, ast.Name)}
+        mentioned = assigned | mentioned_names(node)
         attributes = {part.attr for part in ast.walk(node) if isinstance(part, ast.Attribute)}
         items: list[ast.expr] = [load(name) for name in sorted(mentioned)]
         items += [ast.Attribute(load(RUNTIME), name, ast.Load()) for name in sorted(attributes)]

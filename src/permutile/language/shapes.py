@@ -42,11 +42,6 @@ def as_tuple(thing: Any) -> tuple[Any, ...]:
     return tuple(thing) if is_sequence else (thing,)
 
 
-def unpacked(arguments: tuple[Any, ...]) -> tuple[Any, ...]:
-    """Lets `f(1, 0)` mean `f((1, 0))`."""
-    return as_tuple(arguments[0]) if len(arguments) == 1 else arguments
-
-
 def static_shape(thing: Any) -> Shape:
     shape = tuple([static_integer(extent, "a tile's extent") for extent in as_tuple(thing)])
     if min(shape, default=1) < 1:
@@ -61,11 +56,11 @@ def static_axis(thing: Any, rank: int) -> int:
     return axis % rank
 
 
-def static_order(arguments: tuple[Any, ...], rank: int) -> Shape:
-    """A permutation. None, or no argument, reverses the axes."""
-    if not arguments or arguments[0] is None:
+def static_order(first: Any, more: tuple[Any, ...], rank: int) -> Shape:
+    """A permutation, given as one sequence or axis by axis. None reverses the axes."""
+    if first is None and not more:
         return tuple(reversed(range(rank)))
-    given = tuple([static_integer(axis, "an axis") for axis in unpacked(arguments)])
+    given = tuple([static_integer(axis, "an axis") for axis in as_tuple(first) + more])
     order = tuple([axis + rank if axis < 0 else axis for axis in given])
     if sorted(order) != list(range(rank)):
         raise refusal(f"axes {given} are not a permutation of {rank} axes. Name each axis once.")
@@ -161,8 +156,8 @@ def reinterpret(value: ir.Value, dtype: DType) -> ir.Value:
         return bitcast(value, dtype)
     if not value.shape or new not in _WORD_SIZES or value.shape[-1] * old % new:
         raise refusal(
-            f"cannot view a {value.dtype} tile of shape {value.shape} as {dtype}. To change size, the new elements "
-            "must have 1, 2, 4 or 8 bytes, and fill the last axis exactly."
+            f"cannot view a {value.dtype} tile of shape {value.shape} as {dtype}. To change size, the "
+            "new elements must have 1, 2, 4 or 8 bytes, and fill the last axis exactly."
         )
     shape = (*value.shape[:-1], value.shape[-1] * old // new)
     if value.dtype == "complex128":

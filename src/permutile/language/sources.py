@@ -7,12 +7,13 @@ import dis
 import inspect
 import linecache
 import pickle
+import re
 import threading
 from bisect import bisect_left
 from collections.abc import Hashable, Sequence
 from functools import lru_cache
 from types import CodeType
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 Definition: TypeAlias = ast.FunctionDef | ast.Lambda
 
@@ -53,21 +54,26 @@ def why_not_rewritten(code: CodeType) -> str | None:
 
 def compile_like(definition: Definition, code: CodeType) -> CodeType:
     """Compiles a definition with the free variables, file and features of `code`."""
-    place = {"lineno": definition.lineno, "col_offset": 0}
-    inner: ast.stmt
+    place: dict[str, Any] = {"lineno": definition.lineno, "col_offset": 0}
+    body: list[ast.stmt]
     if isinstance(definition, ast.Lambda):
-        inner = ast.Expr(definition, **place)
+        body = [ast.Expr(definition, **place)]
     else:  # under its own name it would hide the global that a recursive call means
-        inner = ast.FunctionDef(**{**vars(definition), "name": "<function>"})
+        body = [ast.FunctionDef(**{**vars(definition), "name": "<function>"})]
+    classes = re.findall(r"(\w+)\.(?!<locals>)", code.co_qualname)
+    if classes:  # the nearest one is part of every private name
+        body = [ast.ClassDef(classes[-1], [], [], body, [], **place)]
+        if classes[-1] not in code.co_freevars:
+            body.insert(0, ast.Global([classes[-1]], **place))
     names = [ast.arg(name, **place) for name in (*code.co_freevars, RUNTIME)]
     parameters = ast.arguments([], names, None, [], [], None, [])
-    module = ast.Module([ast.FunctionDef("<scope>", parameters, [inner], [], **place)], [])
+    module = ast.Module([ast.FunctionDef("<scope>", parameters, body, [], **place)], [])
     with _PARSER:
         flags = code.co_flags & __future__.annotations.compiler_flag
         compiled = compile(module, code.co_filename, "exec", flags, dont_inherit=True)
-    return _inner_codes(_inner_codes(compiled)[-1])[-1].replace(
-        co_name=code.co_name, co_qualname=code.co_qualname
-    )
+    for _ in range(3 if classes else 2):
+        compiled = _inner_codes(compiled)[-1]
+    return compiled.replace(co_name=code.co_name, co_qualname=code.co_qualname)
 
 
 def _inner_codes(code: CodeType) -> list[CodeType]:
@@ -146,4 +152,6 @@ def _meaning(code: CodeType, skipped: Sequence[range]) -> Hashable:
 def _constant(constant: object, skipped: Sequence[range]) -> Hashable:
     if isinstance(constant, CodeType):
         return _meaning(constant, skipped)
+    if isinstance(constant, str):  # a local class holds its qualified name
+        return repr(constant.rpartition(".<locals>.")[2])
     return frozenset(map(repr, constant)) if isinstance(constant, frozenset) else repr(constant)

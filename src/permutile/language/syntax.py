@@ -33,6 +33,16 @@ def assigned_names(statement: ast.stmt) -> set[str]:
     return {name for name in names if name}
 
 
+def mentioned_names(node: ast.AST) -> set[str]:
+    """Those of nested functions too, but not a comprehension's own."""
+    if isinstance(node, ast.Name):
+        return {node.id}
+    names = {name for child in ast.iter_child_nodes(node) for name in mentioned_names(child)}
+    for clause in getattr(node, "generators", ()):
+        names -= mentioned_names(clause.target)
+    return names
+
+
 def load(name: str) -> ast.Name:
     return ast.Name(name, ast.Load())
 

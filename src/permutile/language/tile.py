@@ -68,23 +68,23 @@ class Tile(Typed):
         return self.permute()
 
     def astype(self, dtype: Any) -> Tile:
-        """Converts. Floats round to nearest even; to an integer they truncate and saturate, and NaN gives 0."""
+        """Floats round to nearest even. To an integer they truncate and saturate, and NaN gives 0."""
         return Tile(values.cast(self._value, shapes.static_dtype(dtype)))
 
     def view(self, dtype: Any) -> Tile:
         """Reinterprets the bits. With another element size, the last axis grows or shrinks."""
         return Tile(shapes.reinterpret(self._value, shapes.static_dtype(dtype)))
 
-    def reshape(self, *shape: Any) -> Tile:
+    def reshape(self, shape: Any, *more: Any) -> Tile:
         """The same lanes in C order. One extent may be -1."""
-        return Tile(shapes.reshape_as_asked(self._value, shapes.unpacked(shape)))
+        return Tile(shapes.reshape_as_asked(self._value, shapes.as_tuple(shape) + more))
 
-    def permute(self, *axes: Any) -> Tile:
+    def permute(self, axes: Any = None, *more: Any) -> Tile:
         """Axis `d` of the result is axis `axes[d]` of this tile."""
-        return Tile(shapes.permute(self._value, shapes.static_order(axes, self.ndim)))
+        return Tile(shapes.permute(self._value, shapes.static_order(axes, more, self.ndim)))
 
-    def broadcast_to(self, *shape: Any) -> Tile:
-        return Tile(values.broadcast(self._value, shapes.static_shape(shapes.unpacked(shape))))
+    def broadcast_to(self, shape: Any) -> Tile:
+        return Tile(values.broadcast(self._value, shapes.static_shape(shape)))
 
     def __getitem__(self, key: Any) -> Tile:
         return Tile(shapes.subscript(self._value, key))
