@@ -46,12 +46,25 @@ def random_call(rng):
 
 def test_recipes_equal_einops():
     rng = random.Random(0)
-    for _ in range(500):
+    for _ in range(2000):
         pattern, shape, sizes = random_call(rng)
         x = np.arange(math.prod(shape)).reshape(shape)
         split, axes, final = recipe(pattern, shape, sizes)
         expected = einops.rearrange(x, pattern, **sizes)
         assert_same_bits(x.reshape(split).transpose(axes).reshape(final), expected)
+        for whole, parts in [(shape, split), (final, [split[axis] for axis in axes])]:
+            assert {1, *np.cumprod(whole)} <= {1, *np.cumprod(parts)}, f"{pattern} does more than split"
+
+
+@pytest.mark.parametrize("pattern", ["a (b c) -> (a b) c", "a (b c) -> a b c", "a (b c) -> (a b c)"])
+def test_axes_that_keep_their_order_between_arrays_with_gaps(device, pattern):
+    x = random_bits((5, 16), "f4")[:, :8]
+    expected = einops.rearrange(x, pattern, c=4)
+    out = Canvas(
+        device, np.empty([2 * extent for extent in expected.shape], "f4")[*map(slice, expected.shape)]
+    )
+    pt.rearrange(device.put(x), pattern, out=out.array, c=4)
+    out.check(expected)
 
 
 @pytest.mark.parametrize("seed", range(12))

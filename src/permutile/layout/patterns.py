@@ -71,7 +71,10 @@ class _Recorder:
         return self
 
     def reshape(self, _: Self, shape: Shape) -> Self:
+        """einops leaves out any step that would do nothing, so a split is known by making more axes."""
         self.shape = tuple(shape)
+        if len(self.shape) - self.shape.count(1) > len(self._split) - self._split.count(1):
+            self._split, self._axes = self.shape, tuple(range(len(self.shape)))
         return self
 
     def permute_dims(self, _: Self, axes: Shape) -> Self:
