@@ -11,12 +11,21 @@ from support.canvas import Canvas
 from support.devices import device_named
 from support.fuzz.cases import run_case
 from support.memory import view_of
-from support.process import check_python, run_python
+from support.process import run_python
 
 
-def test_the_command_runs_a_range():
-    output = check_python("-m", "support.fuzz", "--start", 4980, "--count", 40)
-    assert "40 cases on cpu" in output and "0 classes failed" in output
+def test_the_command_names_a_case_that_crashes_and_goes_on(tmp_path):
+    script = tmp_path / "crashing.py"
+    script.write_text("""
+import os, signal
+from support.fuzz import command
+command.run_case = lambda device, number: number == 407 and os.kill(os.getpid(), signal.SIGKILL)
+if __name__ == "__main__":
+    command.main(start=200, count=600)
+""")
+    process = run_python(script)
+    assert process.returncode == 1
+    assert "case 407 died of signal 9" in process.stdout and "1 classes failed" in process.stdout
 
 
 @pytest.mark.parametrize("address", ["low - 1", "high", "low"], ids=["before", "after", "read-only"])

@@ -1,62 +1,19 @@
-"""Ctrl-C, while a call runs and at each step on the way there."""
+"""Ctrl-C at each step of a cold call leaves the library usable."""
 
 import concurrent.futures
 import os
-import signal
 import sys
-import threading
-import time
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 import permutile as pt
-from permutile import language as tl
 from support.memory import assert_same_bits, random_bits
-from support.process import check_python
 
 PACKAGE = str(Path(pt.__file__).parent)
 # These keep nothing between calls, and each retry repeats their work. One stop in each file is enough.
 STATELESS = tuple(os.path.join(PACKAGE, layer) for layer in ("ir", "lower", "codegen"))
-
-
-@pt.kernel
-def churn(dst, turns):
-    state = tl.iota(dst.tile_shape, 0) + 1
-    for _ in range(turns):
-        state = state * state + 12345
-    dst.store(state | 1)
-
-
-def interrupt_a_long_launch():
-    """The whole launch would take many minutes. The signal comes once it has written something."""
-    signal.signal(signal.SIGINT, signal.default_int_handler)
-    pt.set_num_threads(3)
-    out = np.zeros(2**22, np.int64)
-
-    def interrupt():
-        while not out.any():
-            time.sleep(0.001)
-        os.kill(os.getpid(), signal.SIGINT)
-
-    threading.Thread(target=interrupt, daemon=True).start()
-    with pytest.raises(KeyboardInterrupt):
-        churn(pt.partition(out, (8,)), 10**6)
-    seen = out.copy()
-    time.sleep(0.2)  # for any thread still at work to show itself
-    assert_same_bits(out, seen)
-    assert out.any() and not out.all()
-
-    churn(pt.partition(out, (8,)), 0)
-    assert_same_bits(out, np.resize(np.arange(1, 9) | 1, out.size))
-
-
-def test_a_long_launch_stops_and_no_thread_writes_on():
-    """In a process of its own, where a stray signal cannot end the other tests."""
-    check_python(
-        "-c", f"import runpy; runpy.run_path({__file__!r})['interrupt_a_long_launch']()", timeout=120
-    )
 
 
 def interrupted_at_every_function(call):

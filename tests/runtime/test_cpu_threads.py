@@ -85,6 +85,7 @@ def test_ctrl_c_stops_a_long_launch_and_leaves_no_thread_writing():
             count_up(pt.partition(out, (16,)), 200_000)
     finally:
         signal.signal(signal.SIGINT, previous)
+    assert not out.all()
     out[...] = 0
     check_every_item_runs_once(5)
     assert not out.any()

@@ -26,6 +26,6 @@ class AssembledBackend(EmulatedBackend):
     def generate(self, variant):
         target = cuda_target(CAPABILITIES[self.assembled % len(CAPABILITIES)])
         text, _ = generate(dataclasses.replace(variant, target=target))
-        assemble(llvm.assembly(text, target), target.capability)
+        assemble(llvm.machine_code(text, target).decode(), target.capability)
         self.assembled += 1
         return super().generate(variant)

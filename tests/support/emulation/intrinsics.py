@@ -64,6 +64,9 @@ class EmulatedIntrinsics(Intrinsics):
         self._check(address, type_, align, Access.INVARIANT_LOAD if invariant else Access.LOAD)
         return self.b.load(type_, address, align)
 
+    def load_line(self, address):
+        return self.load(U32.times(4), address, 16, invariant=True)
+
     def store(self, value, address, align):
         self._check(address, value.type, align, Access.STORE)
         self.b.store(value, address, align)

@@ -12,7 +12,7 @@ CASES_PER_CLASS = 200
 FAMILIES = (
     *(library.move, library.streamed_move, library.cast, library.elementwise, library.fill),
     *(kernels.flip_tiles, kernels.shift_tiles, kernels.reduce_axis, kernels.gather),
-    *(library.move, library.streamed_move),  # the main job gets a double share
+    *(library.move, library.streamed_move, library.overlapping_move),  # the main job gets a larger share
 )
 
 

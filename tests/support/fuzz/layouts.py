@@ -14,6 +14,7 @@ _SPARSE_BYTES = 2 << 20  # gaps compound from axis to axis, so they stop where t
 
 _RARELY = 1 / 128  # a case is this often large enough for several threads
 _LARGE = 400_000  # elements
+_MOST_TILES = 1000  # in a large case: the emulation spends some 20 us on each
 
 
 def _fitting(rng, choices, count, volume):
@@ -31,8 +32,8 @@ def draw_tile(rng, rank, volume=2048):
 class Shapes:
     """For each axis, the extents that it may have."""
 
-    def __init__(self, choices):
-        self.choices = choices
+    def __init__(self, choices, large=_LARGE):
+        self.choices, self._large = choices, large
 
     @classmethod
     def for_library(cls, rng):
@@ -58,13 +59,13 @@ class Shapes:
         for extent in tile:
             ragged = [n for n in range(5, 3 * extent + 6) if n != extent]
             choices.append(rng.choices([ragged, [extent], [1], [rng.randint(2, 4)]], (12, 3, 1, 2))[0])
-        return cls(choices)
+        return cls(choices, min(_LARGE, _MOST_TILES * math.prod(tile)))
 
     def draw(self, rng):
         shape = [rng.choice(extents) for extents in self.choices]
         longest = max(range(len(shape)), key=lambda axis: len(self.choices[axis]))
         if rng.random() < _RARELY and len(self.choices[longest]) > 2:
-            shape[longest] *= max(1, _LARGE // math.prod(shape))
+            shape[longest] *= max(1, self._large // math.prod(shape))
         return tuple(shape)
 
 

@@ -5,7 +5,7 @@ import numpy as np
 import permutile as pt
 from permutile import language as tl
 from support.fuzz.layouts import Shapes, Strides
-from support.memory import assert_same_bits
+from support.memory import assert_same_bits, bits
 
 MOVED = ("u1", "u1", "u2", "V3", "f4", "f4", "f8", "V12", "c16", "S5")
 NUMBERS = ("u1", "i1", "i2", "u2", "i4", "i8", "f2", "f4", "f8", ">f4", ">i2")
@@ -58,6 +58,31 @@ def streamed_move(rng):
     def case(scene):
         expected, x, canvas = draw(scene)
         pt.PermutePlan(x.shape, axes, dtype, device=scene.device.string, hints=hints)(x, canvas.array)
+        canvas.check(expected)
+
+    return case
+
+
+def overlapping_move(rng):
+    """Between two parts of one array, twice: the second call is warm, but its parts lie otherwise."""
+    shapes, dtype = Shapes.for_library(rng), rng.choice(MOVED)
+    rank = len(shapes.choices)
+    strides, sliding, spread = Strides(rng, rank, dtype), rng.randrange(rank), rng.choice((1, 1, 2))
+    directions = tuple(slice(None, None, rng.choice((1, 1, -1))) for _ in range(rank))
+
+    def case(scene):
+        shape = shapes.draw(scene.rng)
+        length = shape[sliding]
+        canvas = scene.output(strides, (*shape[:sliding], 3 * length + 1, *shape[sliding + 1 :]))
+        expected = canvas.original.copy()
+
+        def part():
+            start = scene.rng.choice((0, 1, length, scene.rng.randint(0, length)))
+            return (*[slice(None)] * sliding, slice(start, start + spread * length, spread))
+
+        for source, target in (part(), part()), (part(), part()):
+            pt.copy(canvas.array[source][directions], out=canvas.array[target])
+            bits(expected)[target] = bits(expected)[source][directions].copy()
         canvas.check(expected)
 
     return case
