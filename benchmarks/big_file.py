@@ -58,6 +58,10 @@ def timed(command: list[str | Path], output: Path) -> tuple[float, int]:
     return time.perf_counter() - start, usage.ru_maxrss * 1024
 
 
+def spread(times: tuple[float, ...]) -> str:
+    return f"{statistics.median(times):.2f} s ({min(times):.2f} to {max(times):.2f})"
+
+
 def measure(folder: Path, mebibytes: int, axes: tuple[int, ...], memory: str, repeats: int) -> None:
     shape = (round((mebibytes * 2**20 / DTYPE.itemsize) ** (1 / len(axes))),) * len(axes)
     source, output = folder / "in.npy", folder / "out.npy"
@@ -77,12 +81,12 @@ def measure(folder: Path, mebibytes: int, axes: tuple[int, ...], memory: str, re
     ]
     runs = [(timed(copy, output)[0], *timed(permute, output)) for _ in range(repeats)]
     copy_times, times, peaks = zip(*runs, strict=True)
-    copy_seconds, seconds = statistics.median(copy_times), statistics.median(times)
+    ratio = statistics.median(times) / statistics.median(copy_times)
     if not is_right(output, shape, axes):
         sys.exit(f"wrong result for shape {shape} and axes {axes}")
     print(
-        f"{mebibytes:5} MiB {shape!s:20} {axes!s:10} cp {copy_seconds:5.2f} s, permutile {seconds:5.2f} s "
-        f"({seconds / copy_seconds:.2f} times cp), peak {max(peaks) / 2**20:.0f} MiB, verified",
+        f"{mebibytes:5} MiB {shape!s:20} {axes!s:10} cp {spread(copy_times)}, permutile {spread(times)}, "
+        f"{ratio:.2f} times cp, peak {max(peaks) / 2**20:.0f} MiB, verified",
         flush=True,
     )
 

@@ -99,6 +99,12 @@ def test_a_faulty_permute_fails_the_run(monkeypatch, fault):
     assert ("matrix failed: no kernel" if fault == "error" else "WRONG") in result.output
 
 
+def test_a_case_that_is_too_big_does_not_stop_the_others():
+    result = invoke(*bench("--peers", "none", cases=[{"shape": [2**40, 2**40], "axes": [1, 0]}, CASES[0]]))
+    assert result.exit_code == 1 and "verified" in result.stdout
+    assert "case-1 failed: array is too big" in result.stderr
+
+
 def test_a_failing_peer_is_reported_and_skipped(monkeypatch):
     class Picky(libraries.NumPy):
         def contender(self, case):

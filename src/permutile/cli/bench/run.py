@@ -67,7 +67,7 @@ def _measure(bench: Bench, cases: Sequence[Case], table: report.Table) -> list[R
             bar.update(task, description=case.name, completed=done, refresh=True)
             try:
                 results.append(bench.measure(case))
-            except (PermutileError, MemoryError) as error:
+            except Exception as error:  # each library has its own error for an array that is too big
                 warn(f"{case.name} failed: {first_line(error)}")
             else:
                 _show([table.row(results[-1])])
