@@ -67,6 +67,12 @@ def test_gradcheck_in_every_mode(dtype):
     assert torch.autograd.gradcheck(lambda v: pt.permute(v, (1, 2, 0)), x, **modes)
 
 
+def test_a_gradient_of_zeros_that_has_no_memory():
+    x = noise(2, 3).requires_grad_()
+    pt.permute(x).backward(torch._efficientzerotensor((3, 2), dtype=x.dtype))
+    assert torch.equal(x.grad, torch.zeros_like(x))
+
+
 def test_both_directions_run_our_kernels():
     x = noise(2, 3, 4).requires_grad_()
     before = pt.cache_info().launches

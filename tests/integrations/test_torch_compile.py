@@ -142,13 +142,15 @@ def test_other_tracers_record_the_call_and_not_its_result():
         def forward(self, x):
             return pt.permute(x, (1, 2, 0))
 
-    example, x = torch.zeros(2, 3, 4), noise(2, 3, 4)
+    example, x = torch.zeros(2, 3, 4, requires_grad=True), noise(2, 3, 4).requires_grad_()
     for traced in (
         make_fx(Model())(example),
         torch.export.export(Model(), (example,)).module(),
         torch.jit.trace(Model(), example),
     ):
-        assert torch.equal(traced(x), x.permute(1, 2, 0))
+        result = traced(x)
+        assert torch.equal(result, x.permute(1, 2, 0))
+        assert torch.equal(*torch.autograd.grad(result, x, result), x)
 
 
 @on_both

@@ -1,6 +1,7 @@
-"""NumPy arrays over raw addresses, and the addresses of NumPy arrays."""
+"""Host memory by its address: that of a NumPy array, an array over one, and advice on its pages."""
 
 import ctypes
+import mmap
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -12,6 +13,19 @@ NumpyArray: TypeAlias = np.ndarray[Any, Any]
 # The data pointer is an array's first field in every NumPy, and `.ctypes.data` is several times slower.
 _DATA_OFFSET = object.__basicsize__
 _word_at = ctypes.c_size_t.from_address
+
+HUGE_PAGE_BYTES = 2 << 20
+HUGE_RESULT_BYTES = 2 * HUGE_PAGE_BYTES  # from here on, any placement covers a whole huge page
+_madvise = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_size_t, ctypes.c_size_t, ctypes.c_int)(
+    ("madvise", ctypes.CDLL(None))
+)
+
+
+def ask_for_huge_pages(address: int, nbytes: int) -> None:
+    """NumPy does this itself; torch and XLA do not. Faults on small pages take longer than the move."""
+    if nbytes >= HUGE_RESULT_BYTES and hasattr(mmap, "MADV_HUGEPAGE"):
+        skipped = -address % HUGE_PAGE_BYTES
+        _madvise(address + skipped, (nbytes - skipped) & -HUGE_PAGE_BYTES, mmap.MADV_HUGEPAGE)
 
 
 def address_of(array: NumpyArray) -> int:

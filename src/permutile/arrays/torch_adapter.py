@@ -1,6 +1,7 @@
 # mypy: allow-untyped-calls
 """torch tensors, read directly: DLPack would drop the negative bit without a word."""
 
+import math
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache, lru_cache
 from typing import Any
@@ -11,6 +12,7 @@ from torch.autograd import forward_ad
 from permutile.arrays.adapter import Adapter, Allocator, Operand, Signature
 from permutile.arrays.device_array import plain_empty
 from permutile.arrays.devices import ordinal
+from permutile.arrays.host import ask_for_huge_pages
 from permutile.dtypes import QUANTISED_PREFIXES, DType, as_dtype
 from permutile.errors import ArgumentError, UnsupportedError
 from permutile.runtime import cuda
@@ -35,9 +37,11 @@ def needs_gradient(tensor: torch.Tensor) -> bool:
     """In reverse or in forward mode."""
     if tensor.requires_grad and torch.is_grad_enabled():
         return True
-    if forward_ad._current_level < 0 or not torch._C._has_storage(tensor):
-        return False
-    return forward_ad.unpack_dual(tensor).tangent is not None
+    return forward_ad._current_level >= 0 and has_tangent(tensor)
+
+
+def has_tangent(tensor: torch.Tensor) -> bool:
+    return torch._C._has_storage(tensor) and forward_ad.unpack_dual(tensor).tangent is not None
 
 
 def check_strided(tensor: torch.Tensor) -> None:
@@ -154,10 +158,14 @@ class TorchAdapter(Adapter):
             return None
         empty_strided = _empty_strided_on(device)
         extents, strides = tuple(shape), dense_strides(shape, 1, order)
+        host_bytes = math.prod(shape) * dtype.itemsize if device == "cpu" else 0
 
         def allocate() -> tuple[torch.Tensor, int]:
             tensor = empty_strided(extents, strides, own_dtype)
-            return tensor, tensor.data_ptr()
+            pointer = tensor.data_ptr()
+            if host_bytes:
+                ask_for_huge_pages(pointer, host_bytes)
+            return tensor, pointer
 
         return allocate
 

@@ -13,6 +13,7 @@ from jax.interpreters import ad, batching, mlir
 
 from permutile import arrays, layout
 from permutile.arrays.device_array import plain_empty
+from permutile.arrays.host import ask_for_huge_pages
 from permutile.arrays.jax_adapter import local_devices
 from permutile.axes import batched_axes, inverse_axes
 from permutile.dtypes import DType, as_dtype
@@ -94,6 +95,7 @@ def _execute(call: xla_ffi.Call) -> None:
         for (pointer, shape), dtype in ((call.argument, source), (call.result, target))
     )
     if call.stream is None:
+        ask_for_huge_pages(out.view.pointer, out.view.nbytes)
         layout.permute(arrays.as_numpy(x.view), axes, arrays.as_numpy(out.view), target)
         return
     with cuda.stream(call.stream):  # XLA may run us on a thread that is inside `pt.stream`

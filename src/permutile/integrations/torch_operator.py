@@ -10,7 +10,7 @@ import torch
 from torch._C import _are_functorch_transforms_active, _has_storage, _is_tracing, _len_torch_dispatch_stack
 
 from permutile import layout
-from permutile.arrays.torch_adapter import needs_gradient
+from permutile.arrays.torch_adapter import has_tangent, needs_gradient
 from permutile.axes import batched_axes, inverse_axes, normalise_axes
 
 NAME = "permutile::permute"
@@ -27,7 +27,7 @@ def move(x: torch.Tensor, axes: Sequence[int], dtype: torch.dtype, device: torch
         return _run(x.detach(), axes, dtype, device)
     if _are_functorch_transforms_active() and not torch._is_functional_tensor(x):
         function: Any = _UnderTransforms
-    elif needs_gradient(x) and not _is_tracing():
+    elif has_tangent(x) if is_traced() else needs_gradient(x):  # a trace keeps only the operator's own rule
         function = _UnderAutograd
     else:
         return _run(x, axes, dtype, device)
@@ -37,7 +37,8 @@ def move(x: torch.Tensor, axes: Sequence[int], dtype: torch.dtype, device: torch
 
 def _run(x: torch.Tensor, axes: Sequence[int], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
     """The dispatcher costs more than a small move, so a tensor with memory of its own goes round it."""
-    run = torch.ops.permutile.permute.default if is_traced() or not _has_storage(x) else _compute
+    has_memory = _has_storage(x) and not x._is_zerotensor()
+    run = _compute if has_memory and not is_traced() else torch.ops.permutile.permute.default
     result: torch.Tensor = run(x, axes, dtype, None if device == x.device else device)
     return result
 
