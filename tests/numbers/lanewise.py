@@ -46,22 +46,28 @@ def _compiling_for(processor):
     forget_launches()
 
 
-def results(device, functions, operands, result_dtypes):
+def results(device, functions, operands, result_dtypes, levels=True):
     """Yields the name of each processor that the device stands for, with every function's result on it."""
     inputs = [device.put(operand) for operand in operands]
-    for processor in _processors(device):
+    for processor in _processors(device) if levels else [None]:
         outputs = [device.put(random_bits(len(operands[0]), dtype)) for dtype in result_dtypes]
         with _compiling_for(processor):
             evaluate(*(pt.partition(out, (TILE,)) for out in outputs), *inputs, functions=tuple(functions))
         yield processor or device.name, [device.get(output) for output in outputs]
 
 
-def check(device, cases, *operands, ulps=0):
-    """`cases` maps a name to a function of tiles, and to its reference: a function of arrays."""
+def check(device, cases, *operands, ulps=0, levels=True):
+    """`cases` maps a name to a function of tiles, and to its reference: a function of arrays.
+
+    Without `levels`, older x86 processors are left out, for operations whose code is the same on them.
+    """
     with np.errstate(all="ignore"):
-        expected = [reference(*operands) for _, reference in cases.values()]
+        # On copies: NumPy may take an array with one reference for a temporary, and compute into it.
+        expected = [reference(*map(np.copy, operands)) for _, reference in cases.values()]
     functions = [function for function, _ in cases.values()]
-    for processor, outputs in results(device, functions, operands, [array.dtype for array in expected]):
+    for processor, outputs in results(
+        device, functions, operands, [array.dtype for array in expected], levels
+    ):
         for name, actual, wanted in zip(cases, outputs, expected, strict=True):
             assert_within(ulps, actual, wanted, f"{name} on {processor}", operands)
 

@@ -28,7 +28,7 @@ def truncated_power(x, y):
 def test_integers_wrap_and_never_trap(device, dtype):
     shifts = alike(left=operator.lshift, right=operator.rshift)
     cases = OPERATORS | COMPARISONS | BITWISE | EXTREMES | SIGNS | shifts
-    check(device, cases | {"power": (operator.pow, truncated_power)}, *operands_of(dtype, 2))
+    check(device, cases | {"power": (operator.pow, truncated_power)}, *operands_of(dtype, 2), levels=False)
 
 
 @pytest.mark.parametrize("dtype", ["int8", "uint16", "int64"])
@@ -38,7 +38,7 @@ def test_integers_with_constants(device, dtype):
         for constant in (0, 1, 7, 64, *([-1, -8] if dtype[0] == "i" and name != "pow" else [])):
             function = getattr(operator, name)
             cases |= alike(**{f"{name} {constant}": lambda x, f=function, c=constant: f(x, c)})
-    check(device, cases, *operands_of(dtype, 1))
+    check(device, cases, *operands_of(dtype, 1), levels=False)
 
 
 def test_every_nonzero_byte_is_true(device):

@@ -40,7 +40,7 @@ def test_exact_operations(device, dtype):
     cases |= {name: (getattr(tl, name), getattr(np, name)) for name in ("minimum", "maximum")}
     for name in ("real", "imag", "conj", "isnan", "round"):
         cases[name] = tuple(lambda z, w, f=f: f(z) for f in (getattr(tl, name), getattr(np, name)))
-    check(device, cases, *operands_of(dtype, 2))
+    check(device, cases, *operands_of(dtype, 2), levels=False)
 
 
 @pytest.mark.parametrize("dtype", COMPLEXES)
