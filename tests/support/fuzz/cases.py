@@ -2,16 +2,20 @@
 
 import functools
 import random
+from unittest import mock
 
 import numpy as np
 
+from permutile.lower import retile
 from support.fuzz import kernels, library
 from support.fuzz.scene import Scene, TooLarge
 
 CASES_PER_CLASS = 200
+# Only large launches are retiled. These cases of each class are too, though each may compile a kernel.
+RETILED_CASES = (1, 2)
 FAMILIES = (
     *(library.move, library.streamed_move, library.cast, library.elementwise, library.fill),
-    *(kernels.flip_tiles, kernels.shift_tiles, kernels.reduce_axis, kernels.gather),
+    *(kernels.flip_tiles, kernels.shift_tiles, kernels.merge_heads, kernels.reduce_axis, kernels.gather),
     *(library.move, library.streamed_move, library.overlapping_move),  # the main job gets a larger share
 )
 
@@ -25,10 +29,12 @@ def _class(number):
 def run_case(device, number):
     name, case = _class(number // CASES_PER_CLASS)
     rng = random.Random(f"case {number}")
+    threshold = 0 if number % CASES_PER_CLASS in RETILED_CASES else retile.MIN_RETILED_BYTES
     while True:
         scene = Scene(device, rng)
         try:
-            with np.errstate(all="ignore"):  # random bits hold NaNs and huge numbers
+            # Random bits hold NaNs and huge numbers.
+            with np.errstate(all="ignore"), mock.patch.object(retile, "MIN_RETILED_BYTES", threshold):
                 return case(scene)
         except TooLarge:
             continue

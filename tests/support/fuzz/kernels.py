@@ -102,6 +102,37 @@ def shift_tiles(rng):
     return case
 
 
+def merge_heads(rng):
+    """Tiles of up to 256 KiB, with a reshape, and with edges proved away along some axes."""
+    tile, dtype = draw_tile(rng, 3, rng.choice((2**9, 2**12, 2**15))), rng.choice(INTEGERS)
+    source, target = Strides(rng, 4, dtype, may_repeat=True), Strides(rng, 3, dtype)
+    axes, exact = (0, *rng.sample((1, 2, 3), 3)), (True, rng.random() < 0.5, rng.random() < 0.5)
+
+    @pt.kernel(hints=draw_hints(rng))
+    def kernel(dst, x):
+        x = x.permute(axes)
+        for axis in np.flatnonzero(exact).tolist():
+            tl.require(x.shape[axis + 1] % tile[axis] == 0)
+            tl.require(dst.shape[axis] % tile[axis] == 0)
+        row, *rest = tl.block_index()
+        groups = x.shape[1] // tile[0]
+        dst.store(x.partition((1, *tile)).load((row // groups, row % groups, *rest)).reshape(tile))
+
+    def case(scene):
+        counts = [scene.rng.randint(2, 3 if extent > 4 else 6) for extent in tile]
+        short = [
+            0 if whole else scene.rng.randrange(extent) for extent, whole in zip(tile, exact, strict=True)
+        ]
+        shape = (2, *(np.multiply(counts, tile) - short).tolist())
+        x, on_device = scene.input(source, tuple(shape[axes.index(axis)] for axis in range(4)))
+        expected = x.transpose(axes).reshape(-1, *shape[2:])
+        canvas = scene.output(target, expected.shape)
+        kernel(pt.partition(canvas.array, tile), on_device)
+        canvas.check(expected)
+
+    return case
+
+
 def reduce_axis(rng):
     """Over as many tiles as the axis has."""
     tile, shapes, source, target = _draw_class(rng)

@@ -14,7 +14,7 @@ _SPARSE_BYTES = 2 << 20  # gaps compound from axis to axis, so they stop where t
 
 _RARELY = 1 / 128  # a case is this often large enough for several threads
 _LARGE = 400_000  # elements
-_MOST_TILES = 1000  # in a large case: the emulation spends some 20 us on each
+_MOST_TILES = 1000  # in a large case: each is a whole block of threads to emulate
 
 
 def _fitting(rng, choices, count, volume):
