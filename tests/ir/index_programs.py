@@ -47,6 +47,10 @@ def random_program(rng):
 
     def index(leaves, limit):
         """Often just inside or just outside."""
+        if rng.random() < 0.2:  # one value twice, or with gaps, tempts a prover to the wrong range
+            same = rng.choice([tl.block_index()[0], leaves[0]])
+            mirrored = same[::-1] if same.shape else same // 2
+            return rng.choice([same - mirrored, same * same - same, (2 * same) % rng.choice([2, 4, 6])])
         value = expression(leaves, rng.randrange(4))
         near = limit - rng.choice([0, 1, 1])
         return rng.choice(
@@ -84,6 +88,8 @@ def random_program(rng):
             tl.require(
                 rng.choice([left % rng.choice([2, 4]) == 0, left == right, left > 0, condition(uniform)])
             )
+        if rng.random() < 0.3:
+            tl.require(x.shape[0] > 0)
         statements(dst, x, [*uniform, *tl.block_index() * 2], 2)
 
     output, source = ir.Array(0, "dst", INT64, 2, (tile, 1), (0, 1)), ir.Array(1, "x", INT64, 1)

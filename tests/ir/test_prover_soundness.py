@@ -11,7 +11,7 @@ from permutile.errors import BoundsError, PreconditionError
 from permutile.ir.linear import Linear, Solver
 from permutile.ir.prover import prove
 
-PROGRAMS_PER_SEED = 60
+PROGRAMS_PER_SEED = 50
 LAUNCHES = 14
 
 

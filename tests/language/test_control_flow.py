@@ -86,6 +86,31 @@ def early_returns(a, b):
     return 50
 
 
+def first_factor(n, limit):
+    for k in range(2, limit):
+        for multiple in range(0, n + 1, k):
+            if multiple == n:
+                return k, n // k
+    return 0, n
+
+
+def next_multiple(n):
+    while True:
+        if n % 4 == 0:
+            return n
+        n += 1
+
+
+@program
+def returns_from_loops(a, b):
+    factor, rest = first_factor(a + 3, b)
+    if a > 0:
+        if b == 2:
+            return next_multiple(a)
+        rest += 1
+    return 100 * factor + rest
+
+
 @program
 def breaks_and_continues(a, b):
     total = i = 0

@@ -218,10 +218,22 @@ def assigns_a_global(dst, x, n):
 
 
 @refused("`return` cannot leave")
-def returns_from_a_loop(dst, x, n):
-    for i in range(n):
-        if i == 2:
+def returns_from_a_try(dst, x, n):
+    try:
+        if n == 2:
             return  # here
+    finally:
+        dst.store(1)
+
+
+@refused("the returned value is a scalar of int64 when the run-time condition")
+def returns_two_types(dst, x, n):
+    def half():
+        if n:  # here
+            return n
+        return x.load_like(dst)
+
+    half()
 
 
 @refused("`break` cannot leave")
@@ -321,6 +333,14 @@ def test_the_authors_own_exception_passes_through():
 
     with pytest.raises(TypeError, match=r"^three axes, please$"):
         compile_with_examples(picky)
+
+
+def test_a_slip_in_plain_python_is_located_and_keeps_its_class():
+    def unpacking(dst, x, n):
+        _batch, _row, _column = tl.block_index()
+
+    assert_shows_line(refusal_of(unpacking, ValueError), unpacking, "block_index")
+    assert "not enough values to unpack" in refusal_of(unpacking)
 
 
 def test_tl_outside_a_kernel():

@@ -27,7 +27,7 @@ def random_block(rng, depth, in_loop):
             lines.append(f"total = (total * 3 + {rng.choice('abi')} + {rng.randrange(9)}) % 1009")
         elif choice == 1:
             jump = rng.choice(
-                ["break", "continue"] if in_loop and rng.random() < 0.95 else ["return total - 5"]
+                ["break", "continue"] if in_loop and rng.random() < 0.8 else ["return total - 5"]
             )
             lines += [f"if {condition()}:", "    total += 7", f"    {jump}"]
         elif choice < 4:
@@ -68,4 +68,4 @@ def test_random_program(device, tmp_path, seed):
             continue
         for result in results:
             assert result.tolist() == [[fn(a, b) for b in range(4)] for a in range(4)], path.read_text()
-    assert refused < PROGRAMS_PER_SEED
+    assert refused < PROGRAMS_PER_SEED / 2

@@ -87,7 +87,7 @@ class Facts:
             exact = self._unwrapped(*key) if self._may_descend() else None
             self._depth -= 1
             low, high = range_of(value.dtype)
-            if exact is None or not (self.solver.proves(exact - low) and self.solver.proves(-exact + high)):
+            if exact is None or not self.solver.confines(exact, low, high):
                 exact = self.solver.unknown(low, high)[0]
             self._forms[key] = exact
         return self._forms[key]

@@ -13,6 +13,7 @@ from typing import TypeAlias
 
 NEAREST_FACTS = 32  # only so many assumptions join a proof, so that long traces cost linear time
 ELIMINATION_LIMIT = 200  # inequalities; elimination can square their number at each step
+FAR = 2**31  # a bound beyond this bears only on a goal as large, and unbounded unknowns are free to eliminate
 CASE_SPLITS = 3  # enough for a clip inside a where; each one doubles the work
 
 Terms: TypeAlias = tuple[tuple[int, int], ...]  # (unknown, coefficient), sorted, none with coefficient 0
@@ -92,6 +93,10 @@ class Solver:
             return low >= 0
         return self._refutes([-goal - 1], ())
 
+    def confines(self, form: Linear, low: int, high: int) -> bool:
+        least, greatest = self.interval(form)
+        return (least >= low or self.proves(form - low)) and (greatest <= high or self.proves(-form + high))
+
     def _refutes(self, claims: list[Linear], split: Sequence[int]) -> bool:
         system, involved = self._surroundings(claims)
         if _contradictory(system):
@@ -113,11 +118,13 @@ class Solver:
 
         for claim in claims:
             add(claim)
+        about_overflow = any(abs(claim.constant) >= FAR for claim in claims)
         unused = dict(self.assumed)
         for position, number in enumerate(involved):  # the list grows on the way
             unknown = self.unknowns[number]
-            _include(system, Linear(((number, 1),), -unknown.low))
-            _include(system, Linear(((number, -1),), unknown.high))
+            for sign, bound in ((1, -unknown.low), (-1, unknown.high)):
+                if bound < FAR or about_overflow:
+                    _include(system, Linear(((number, sign),), bound))
             if position >= NEAREST_FACTS:
                 continue
             for fact in unknown.facts:

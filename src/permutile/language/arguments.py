@@ -11,7 +11,7 @@ from permutile.dtypes import DType
 from permutile.errors import ArgumentError
 from permutile.ir import nodes as ir
 from permutile.language import shapes, values
-from permutile.language.calls import callee
+from permutile.language.calls import kernel_callee
 from permutile.language.engine import Signature, emit, engine, refusal
 from permutile.language.tile import Extents, Tile, as_index, as_scalar_index, counts
 from permutile.view import Shape
@@ -27,7 +27,7 @@ def call_kernel(fn: Callable[..., Any], signature: Signature) -> None:
             arguments.append(Input(argument, tuple(range(argument.ndim))))
         else:
             arguments.append(Output(argument, argument.tile_shape))
-    if callee(fn)(*arguments, **dict(signature.constants)) is not None:
+    if kernel_callee(fn, signature)(*arguments, **dict(signature.constants)) is not None:
         raise refusal("a kernel returns nothing. Write its result with an output's store.")
 
 

@@ -1,11 +1,13 @@
 """Gives a kernel, and every function that it calls, the rewritten form that can be traced."""
 
+import dis
 import functools
 import inspect
 from types import BuiltinFunctionType, CellType, CodeType, FunctionType, MethodType, SimpleNamespace
 from typing import Any
 
 from permutile.language import flow
+from permutile.language.engine import Signature
 from permutile.language.origins import is_users
 from permutile.language.rewrite import rewrite
 from permutile.language.sources import RUNTIME, compile_like, find_definition
@@ -14,6 +16,23 @@ from permutile.language.stand_ins import STAND_INS
 _FUNCTIONS_REMEMBERED = (
     1024  # more than a program has kernels and helpers; each takes milliseconds to rewrite
 )
+
+# Instructions that branch, or that reach a function from anywhere but an argument.
+_NEEDING_A_REWRITE = frozenset(dis.hasjrel) | {
+    code
+    for name, code in dis.opmap.items()
+    if name.endswith(("_NOT", "_GLOBAL", "_DEREF", "MAKE_FUNCTION", "IMPORT_NAME"))
+}
+
+
+def kernel_callee(function: Any, signature: Signature) -> Any:
+    """A straight kernel that touches only its arrays is spared the milliseconds of reading its source."""
+    is_straight = (
+        type(function) is FunctionType
+        and not (signature.constants or function.__defaults__ or function.__kwdefaults__)
+        and _NEEDING_A_REWRITE.isdisjoint(function.__code__.co_code[::2])
+    )
+    return function if is_straight else callee(function)
 
 
 def callee(function: Any) -> Any:
@@ -56,5 +75,8 @@ def _rewritten(function: FunctionType) -> FunctionType:
 @functools.lru_cache(maxsize=_FUNCTIONS_REMEMBERED)
 def _rewritten_code(code: CodeType, _file: str) -> CodeType | None:
     """Code objects from different files can be equal, so the file is part of the key."""
-    definition = find_definition(code)
-    return None if definition is None else compile_like(rewrite(definition), code)
+    try:
+        definition = find_definition(code)
+        return None if definition is None else compile_like(rewrite(definition), code)
+    except RecursionError:  # Python compiles deeper expressions than it can walk
+        return None

@@ -1,6 +1,7 @@
 """Runs a kernel's Python, and words what goes wrong there in the language's terms."""
 
 import dis
+import functools
 import re
 import sys
 from types import TracebackType
@@ -15,6 +16,7 @@ from permutile.language.recorder import Recorder
 from permutile.language.tile import Tile
 
 _RAISE = dis.opmap["RAISE_VARARGS"]
+_SLIPS = (TypeError, AttributeError, NameError, UnboundLocalError, IndexError, ValueError, ZeroDivisionError)
 _ADVICE = {
     Tile: "Its functions are in tl, as in tl.sum(tile).",
     Input: "Only an array passed as pt.partition(array, tile_shape) is an output.",
@@ -48,7 +50,16 @@ class running:
         elif entries and (problem := _misuse(error, entries[-1], self._engine)):
             location = Location(entries[-1].tb_frame.f_code.co_filename, entries[-1].tb_lineno)
             message = located(location, f"{self._engine.name}: {problem}")
-            raise CompileError(message).with_traceback(_chain(entries[:1])) from None
+            raise _compile_error(type(error))(message).with_traceback(_chain(entries[:1])) from None
+
+
+@functools.cache
+def _compile_error(slip: type[Exception]) -> type[Exception]:
+    """A CompileError that handlers of the original exception still catch."""
+    if slip not in _SLIPS:
+        return CompileError
+    members = {"__module__": CompileError.__module__, "__reduce__": lambda self: (CompileError, self.args)}
+    return type(CompileError.__name__, (CompileError, slip), members)
 
 
 def _chain(entries: list[TracebackType]) -> TracebackType | None:
@@ -59,7 +70,7 @@ def _chain(entries: list[TracebackType]) -> TracebackType | None:
 
 
 def _misuse(error: Exception, entry: TracebackType, engine: Engine) -> str | None:
-    """What an exception says about the kernel; None for one that is plain Python's business."""
+    """What an exception says about the kernel; None for one that its author raised, or may expect."""
     if entry.tb_frame.f_code.co_code[entry.tb_lasti] == _RAISE:
         if isinstance(engine, Recorder) and engine.depth:
             return (
@@ -70,7 +81,8 @@ def _misuse(error: Exception, entry: TracebackType, engine: Engine) -> str | Non
     match error:
         case NameError() if isinstance(engine, Recorder):
             name = re.search(r"'([^']+)'", str(error))
-            return engine.lost.get(name[1]) if name else None
+            if name and name[1] in engine.lost:
+                return engine.lost[name[1]]
         case AttributeError() if owner := next(
             (kind for kind in _ADVICE if isinstance(error.obj, kind)), None
         ):
@@ -86,6 +98,4 @@ def _misuse(error: Exception, entry: TracebackType, engine: Engine) -> str | Non
             return "NumPy's functions do not take tiles. Use the function of the same name in tl."
         case TypeError() if re.search(r"\b(Input|Output|Partition)'", str(error)):
             return f"{error}. Read a tile from the array first, with load, load_like or gather."
-        case TypeError() | AttributeError():
-            return f"{error}."
-    return None
+    return f"{type(error).__name__}: {error}" if type(error) in _SLIPS else None

@@ -13,7 +13,7 @@ from permutile.language.effects import Snapshot
 from permutile.language.engine import RUNNING, engine, refusal
 from permutile.language.jumps import RESULT
 from permutile.language.looping import Loop
-from permutile.language.merging import UNASSIGNED, UNBOUND, Mismatch, Variables
+from permutile.language.merging import UNASSIGNED, UNBOUND, Mismatch, Variables, placeholder
 from permutile.language.recorder import Recorder
 from permutile.language.stand_ins import Range
 from permutile.language.tile import Tile, as_condition
@@ -52,8 +52,8 @@ def leave(keyword: str, *flows: Flow) -> None:
     for flow in reversed(flows):
         if flow.outer_depth is not None and _recorder():
             raise refusal(
-                f"this `{keyword}` cannot leave a run-time `if` or loop. Keep a flag in a variable and test "
-                "it, or make the jump the last statement of an `if` directly in its loop or function."
+                f"this `{keyword}` cannot leave a run-time `if` or loop. Move it out of any `try`, `with`, "
+                "`match`, generator or loop with an `else`, or keep a flag in a variable and test that."
             )
         flow._exit()
 
@@ -89,12 +89,20 @@ class If(Flow):
         self._branches.end()
         merged = self._variables.read()
         for name, if_false in merged.items():
+            sides = self._if_true[name], if_false
+            if name == RESULT:
+                sides = tuple(
+                    placeholder(other) if own is UNBOUND else own for own, other in (sides, sides[::-1])
+                )
             try:
-                merged[name] = self._branches.merge(self._if_true[name], if_false)
+                merged[name] = self._branches.merge(*sides)
             except Mismatch as mismatch:
+                reason = self._why_lost(name, *mismatch.args)
+                if name == RESULT:
+                    raise refusal(reason) from None
                 merged[name] = UNBOUND
                 if name not in self._recorder.lost or UNASSIGNED not in mismatch.args:
-                    self._recorder.lost[name] = self._why_lost(name, *mismatch.args)
+                    self._recorder.lost[name] = reason
         self._branches.finish()
         self._variables.write(merged)
 

@@ -4,8 +4,18 @@ from typing import Any
 
 from permutile.ir import nodes as ir
 from permutile.language import values
-from permutile.language.engine import here
-from permutile.language.merging import UNBOUND, Mismatch, Provisional, Variables, combine, is_same, joint_type
+from permutile.language.engine import here, refusal
+from permutile.language.jumps import RESULT
+from permutile.language.merging import (
+    UNBOUND,
+    Mismatch,
+    Provisional,
+    Variables,
+    combine,
+    is_same,
+    joint_type,
+    placeholder,
+)
 from permutile.language.recorder import Recorder, Region
 from permutile.language.tile import Tile
 
@@ -58,6 +68,8 @@ class Loop:
             if inside is UNBOUND:
                 self._outcome[name] = UNBOUND
                 self._reasons.setdefault(name, self._unassigned(name))
+                if name == RESULT and after[name] is not UNBOUND:
+                    unsettled[name] = after[name]
                 continue
             try:
                 self._widened = False
@@ -65,11 +77,22 @@ class Loop:
                 if self._widened:
                     unsettled[name] = after[name]
             except Mismatch as mismatch:
+                if name == RESULT:
+                    raise refusal(
+                        "a function must return one type, and this loop returns both {} and {}.".format(
+                            *mismatch.args
+                        )
+                    ) from None
                 unsettled[name], self._reasons[name] = UNBOUND, self._changed(name, mismatch)
         self._recorder.close(self.region)
         self._surroundings.require_unchanged()
         for name, last in unsettled.items():
-            self._before[name] = last if last is UNBOUND else combine(self._before[name], last, _widen)
+            if last is UNBOUND:  # harmless, unless the body reads the variable before it assigns it
+                self._before[name] = UNBOUND
+            elif self._before[name] is UNBOUND:
+                self._before[name] = placeholder(last)
+            else:
+                self._before[name] = combine(self._before[name], last, _widen)
         return not unsettled
 
     def _close_carry(self, inside: Tile, last: Any) -> Any:

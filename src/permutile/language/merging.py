@@ -10,6 +10,7 @@ import numpy as np
 
 from permutile.dtypes import kind, native
 from permutile.ir import nodes as ir
+from permutile.language.construction import full
 from permutile.language.effects import Snapshot
 from permutile.language.promotion import Type, is_float8, promote
 from permutile.language.tile import Tile
@@ -95,6 +96,18 @@ def combine(first: Any, second: Any, pair: Callable[[Any, Any], Any]) -> Any:
     ):
         return first
     raise Mismatch(first, second)
+
+
+def placeholder(thing: Any) -> Any:
+    """Something of the same type, for the paths on which a function has not yet returned its value."""
+
+    def zeros(leaf: Any, _: Any) -> Any:
+        if not isinstance(leaf, Typed):
+            return leaf
+        dtype, weak = type_of(leaf)
+        return dtype.type().item() if weak else full(shape_of(leaf), 0, dtype)
+
+    return combine(thing, thing, zeros)
 
 
 def is_same(first: Any, second: Any) -> bool:

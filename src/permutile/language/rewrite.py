@@ -17,7 +17,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TypeVar
 
-from permutile.language.jumps import LoopJumps, Statements, without_early_returns
+from permutile.language.jumps import Statements, without_jumps
 from permutile.language.sources import RUNTIME, Definition
 from permutile.language.syntax import (
     assign,
@@ -78,9 +78,7 @@ class _Rewriter(ast.NodeTransformer):
         ]
         self._shared = {name for part in inner if isinstance(part, ast.Nonlocal) for name in part.names}
         self._open = []
-        body = ast.Module(without_early_returns(node.body), [])
-        LoopJumps().visit(body)
-        node.body = body.body
+        node.body = without_jumps(node.body)
         node.body = self._block(ast.fix_missing_locations(node).body)
         self._shared, self._open = outer
         return node
