@@ -111,31 +111,29 @@ def warm_functions(x, device="cpu", wait=lambda: None):
         print(f"{f'{name}, float32 {tuple(x.shape)}':46}{seconds * 1e6:8.2f}")
 
 
+def report_once_each(problems):
+    """Our total and NumPy's. They take turns to go first, which pays for the page faults of the result."""
+    calls, totals = (pt.permute, lambda x, axes: x.transpose(axes).copy()), [0.0, 0.0]
+    for number, (shape, axes, dtype) in enumerate(problems):
+        x = np.ones(shape, dtype)
+        for who in (number % 2, 1 - number % 2):
+            totals[who] += seconds_once(calls[who], x, axes)
+    compiled, _, launches = pt.cache_info()
+    ours, theirs = totals
+    print(f"{ours * 1e3:.0f} ms, {ours / theirs:.2f} times NumPy's; {compiled=}, {launches=} so far")
+
+
 def one_off(device):
     """2,000 different problems of up to 1 MiB, each called once."""
-    rng, ours, theirs = np.random.default_rng(0), 0.0, 0.0
-    for number in range(2000):
-        shape, axes, dtype = random_problem(rng, 256, 1 << 20)
-        x = np.ones(shape, dtype)
-        for who in ("ours", "theirs") if number % 2 else ("theirs", "ours"):
-            if who == "ours":
-                ours += seconds_once(lambda x, axes: pt.permute(x, axes), x, axes)
-            else:
-                theirs += seconds_once(lambda x, axes: x.transpose(axes).copy(), x, axes)
-    print(f"{ours * 1e3:.0f} ms, {ours / theirs:.2f} times NumPy's; {pt.cache_info().compiled} compiled")
+    rng = np.random.default_rng(0)
+    report_once_each([random_problem(rng, 256, 1 << 20) for _ in range(2000)])
 
 
 def images(device):
-    """uint8 images of ever new sizes, from HWC to CHW."""
+    """Batches of 200 uint8 images of ever new sizes, from HWC to CHW."""
     rng = np.random.default_rng(0)
-    for _ in range(3):
-        ours = theirs = 0.0
-        for _ in range(200):
-            x = np.ones((*rng.integers(300, 1000, 2), 3), "uint8")
-            ours += seconds_once(pt.permute, x, (2, 0, 1))
-            theirs += seconds_once(x.transpose(2, 0, 1).copy)
-        compiled, _, launches = pt.cache_info()
-        print(f"200 more: {ours * 1e3:.0f} ms, NumPy {theirs * 1e3:.0f} ms; {compiled=}, {launches=} so far")
+    for _ in range(8):
+        report_once_each([((*rng.integers(300, 1000, 2), 3), (2, 0, 1), "uint8") for _ in range(200)])
 
 
 def compiling(device):

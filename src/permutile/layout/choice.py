@@ -8,6 +8,7 @@ from permutile.axes import inverse_axes, normalise_axes, normalise_shape, pick, 
 from permutile.dtypes import DType, as_dtype
 from permutile.errors import DeviceError
 from permutile.kernel.compiled import CompiledKernel
+from permutile.kernel.partitions import grid_of
 from permutile.layout import kernels
 from permutile.layout.canonical import memory_order, simplify_move
 from permutile.layout.move import Move
@@ -64,13 +65,10 @@ class Choice(NamedTuple):
         }
         if self.source is not None:
             moved, word, order = self.source.shape, self.source.dtype.itemsize, memory_order(self.source)
-            tiles = math.prod(
-                -(-extent // step) for extent, step in zip(moved, kernel.tile_shape, strict=True)
-            )
             rows |= {
                 "simplified": _permutation(f"{word}-byte words", pick(moved, order), inverse_axes(order)),
                 "tile": f"{kernel.tile_shape} of the output, {math.prod(kernel.tile_shape) * word:,} bytes",
-                "tiles": f"{tiles:,}",
+                "tiles": f"{math.prod(grid_of(moved, kernel.tile_shape)):,}",
                 "vectors": f"{kernel.vector_bytes} bytes",
                 "indices": f"{kernel.index_bits} bits",
             }
@@ -112,7 +110,6 @@ def explain(shape: Any, axes: Any, dtype: Any, device: Any) -> str:
     except DeviceError:
         if device != "cuda":
             raise
-        return choose(
-            problem._replace(device="cuda, not present here"), Move(), named_target(ABSENT_GPU)
-        ).report()
+        problem = problem._replace(device="cuda, not present here")
+        return choose(problem, Move(), named_target(ABSENT_GPU)).report()
     return choose(problem, Move()).report()

@@ -23,7 +23,7 @@ REPEATS = 4  # of one call; the quickest is free of page faults and interruption
 LEAST_GAIN_SECONDS = 4e-6  # less than this is within the error of the estimate above
 
 FAMILY_SECONDS = 0.15  # twice a compilation, so that at worst half as much again is lost
-PLANNING_SECONDS = 200e-6  # what each new shape costs even then, and so does not count as waste
+PLANNING_SECONDS = 250e-6  # what each new shape costs even then, and so does not count as waste
 LONGEST_SECONDS = 10e-3  # a move that took longer was interrupted
 FAMILY_BYTES = 256 << 10  # a smaller member of any family takes NumPy less time than planning
 LONG_EXTENT = 16  # extents from here on are seldom compiled in

@@ -80,7 +80,7 @@ def _sort(operands: Sequence[Any]) -> tuple[list[Any], list[Any], list[Any], Has
     """The arrays; the scalars; the operands with None for each array; and the scalars' types, likewise."""
     arrays, scalars = [], []
     slots: list[Any] = []
-    kinds: list[Hashable] = []
+    kinds: list[Any] = []
     for operand in operands:
         # As a scalar, a NumPy array of rank 0 can also go to a GPU.
         if type(operand) is np.ndarray and not operand.ndim and kind(operand.dtype) != "opaque":
