@@ -12,9 +12,9 @@ from permutile.view import Shape, View
 # Strides of up to this many elements are compiled in, so that such gaps fold into a shuffle.
 SMALL_STRIDE = 4
 
-# On a GPU, unaligned rows of elements up to this size are still moved as vectors, which needs the array's span.
+# On a GPU, unaligned rows of elements up to this size are still read as vectors, which needs the array's span.
 # Wider ones reach a copy's speed one at a time.
-SKEWED_ITEMSIZE = 2
+SKEWED_ITEMSIZE = 1
 
 
 class Layout(NamedTuple):

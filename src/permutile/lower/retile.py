@@ -58,6 +58,14 @@ def retiled(program: nodes.Program, views: Sequence[View], target: Target) -> no
     return program if tuple(wanted) == tile else _with_tile(program, tuple(wanted))
 
 
+def free_axes(program: nodes.Program) -> frozenset[int]:
+    """The output axes along which an element's value does not depend on the tile that it falls in."""
+    flow = _flow(program)
+    if flow is None or not all(node.like for node in flow.accesses if isinstance(node, nodes.Load)):
+        return frozenset()
+    return flow.free
+
+
 def _labels_of(node: nodes.Load | nodes.Store, flow: _Flow) -> _Labels:
     return flow.labels[node if isinstance(node, nodes.Load) else node.value]
 

@@ -9,7 +9,6 @@ from permutile.errors import ArgumentError
 from permutile.ir import nodes
 from permutile.lower.launch import Hints
 from permutile.lower.layouts import classify, tile_extents
-from permutile.lower.orders import MINOR
 from permutile.lower.retile import retiled
 from permutile.lower.tiling import outgrows_cache
 from permutile.lower.variant import Variant, WordName
@@ -41,7 +40,7 @@ def specialise(
         )
     extents = _tile_extents(program)
     layouts = tuple(classify(view, tiles, target) for view, tiles in zip(views, extents, strict=True))
-    order = hints.block_order[::-1] if hints.block_order else _block_order(program, views, target)
+    order = hints.block_order[::-1] if hints.block_order else _block_order(output)
     streaming = outgrows_cache(views) if hints.streaming is None else hints.streaming
     narrow = on_gpu and all(high - low < 2**31 for low, high in (view.span() for view in views))
     variant = Variant(
@@ -79,46 +78,6 @@ def _divisor(extent: int) -> int:
     return shift << 32 | multiplier
 
 
-def _block_order(program: nodes.Program, views: Sequence[View], target: Target) -> Shape:
-    """Fastest first. A CPU thread follows the output, so that each tile continues the rows of the last.
-
-    A GPU has a thousand tiles in flight, which should make long runs in the input as well.
-    """
-    output = program.outputs[0]
-    view, tile = views[output.number], output.tile_shape or ()
-    sides = [dict(enumerate(view.strides))]
-    for load in _loads(program) if target.schedule == "cuda" else ():
-        source = views[load.array.number]
-        if source.nbytes * MINOR > view.nbytes:
-            along = zip(load.index, load.axes, strict=True)
-            sides.append(
-                {
-                    i.axis: source.strides[a]
-                    for i, a in along
-                    if isinstance(i, nodes.BlockIndex) and a is not None
-                }
-            )
-    ranked = [
-        sorted((axis for axis in side if side[axis]), key=lambda axis: abs(side[axis])) for side in sides
-    ]
-    order = [axis for axis in range(len(tile)) if view.shape[axis] <= tile[axis]]
-    while True:
-        # A side's run ends at its fastest axis that is not yet walked.
-        ends = [
-            (abs(side[axis]) * tile[axis], number, axis)
-            for number, (side, axes) in enumerate(zip(sides, ranked, strict=True))
-            for axis in [axis for axis in axes if axis not in order][:1]
-        ]
-        if not ends:
-            break
-        order.append(min(ends)[2])
-    # Axes of one tile go where the output has them, so that a smaller array shares a larger one's variant.
-    single = [axis for axis in order if view.shape[axis] <= tile[axis]]
-    walked = iter(axis for axis in order if axis not in single)
-    plain = sorted(range(len(tile)), key=lambda axis: (abs(view.strides[axis]), -axis))
-    return tuple(axis if axis in single or axis not in order else next(walked) for axis in plain)
-
-
-@functools.lru_cache(maxsize=64)
-def _loads(program: nodes.Program) -> list[nodes.Load]:
-    return [node for node in nodes.walk(program.body) if isinstance(node, nodes.Load)]
+def _block_order(output: View) -> Shape:
+    """The output's own order, fastest first, so that each tile continues the rows of the last."""
+    return tuple(sorted(range(len(output.shape)), key=lambda axis: (abs(output.strides[axis]), -axis)))

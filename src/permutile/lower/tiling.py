@@ -15,15 +15,16 @@ class Costs(NamedTuple):
 
     source_run: float  # for each run that it reads
     target_run: float
+    skewed_run: float  # for each run of the target, where runs are not whole, aligned vectors
     box: float
     roomy: int  # the bytes of its widest operand that fit the cache, or shared memory, with ease
     crowding: float  # the share of time lost each time it grows by that much more
 
 
 # Two blocks of source and two of scratch stay in L2.
-CPU_COSTS = Costs(source_run=64, target_run=32, box=512, roomy=64 << 10, crowding=0.04)
-# Eight blocks of 256 threads share a multiprocessor, and together they hide the latency of DRAM.
-CUDA_COSTS = Costs(source_run=16, target_run=16, box=1024, roomy=16 << 10, crowding=0.1)
+CPU_COSTS = Costs(source_run=64, target_run=32, skewed_run=32, box=512, roomy=64 << 10, crowding=0.04)
+# Four blocks of 512 threads share a multiprocessor, and together they hide the latency of DRAM.
+CUDA_COSTS = Costs(source_run=28, target_run=22, skewed_run=40, box=640, roomy=12 << 10, crowding=0.14)
 MAX_CROWDING = 2.5  # no box is more than this many times `roomy`
 
 # Past this many bytes, a launch's output will have left the CPU's caches before anyone reads it.
@@ -131,10 +132,11 @@ def _cost(shape: Shape, box: Shape, sides: Sequence[Side], costs: Costs) -> floa
         0, math.prod(box) * widest / costs.roomy - 1
     )
     for number, side in enumerate(sides):
-        run: float = side.itemsize
+        run, whole = float(side.itemsize), side.itemsize
         for axis in side.order:
-            run *= filled[axis]
+            run, whole = run * filled[axis], whole * math.gcd(box[axis], shape[axis])
             if box[axis] < shape[axis]:
                 break
-        cost += (costs.source_run if number else costs.target_run) / run
+        own = costs.skewed_run if whole % VECTOR_BYTES else costs.target_run
+        cost += (costs.source_run if number else own) / run
     return cost

@@ -46,10 +46,9 @@ class Variant:
             names += [
                 ("stride", number, axis) for axis, stride in enumerate(layout.strides) if stride is None
             ]
-            if (
-                self.target.schedule == "cuda"
-                and self.program.arrays[number].dtype.itemsize <= SKEWED_ITEMSIZE
-            ):
+            array = self.program.arrays[number]
+            narrow_input = array.tile_shape is None and array.dtype.itemsize <= SKEWED_ITEMSIZE
+            if self.target.schedule == "cuda" and narrow_input:
                 names += [("span", number, 0), ("span", number, 1)]
         return {name: position for position, name in enumerate(names)}
 

@@ -39,6 +39,9 @@ class EmulatedIntrinsics(Intrinsics):
         self._words, self._shared = state["words"].to(PTR), state["shared"].to(SHARED)
         self._thread, self._block = state["thread"].to(U32), state["block"].to(U32)
 
+    def keep_resident(self, blocks):
+        assert blocks >= 1
+
     def word(self, number):
         assert 0 <= number < self._word_count
         return self.b.pure(I64, f"load i64, {self._words + 8 * number}")

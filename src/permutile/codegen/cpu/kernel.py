@@ -16,6 +16,7 @@ from permutile.lower.launch import ENTRY, Schedule
 from permutile.lower.variant import Variant
 
 MAX_STREAM_SCRATCH = 1 << 20  # leaves room for buffers and queues within 2 MiB a thread
+SOURCE_FIRST = True
 TRAFFIC_STEP = 1024  # bytes queued between two advances: worth a call, yet within the core's miss buffers
 
 
@@ -192,7 +193,9 @@ class _CpuEmitter(Emitter):
             return
         guides = [node.guide.order for node in s.varying(stage.value) if isinstance(node, s.Reorder)]
         order = tuple(
-            dict.fromkeys((*(guides[0] if guides else ()), *stage.sink.order, *range(len(stage.box))))
+            dict.fromkeys(
+                (*(guides[0] if guides and SOURCE_FIRST else ()), *stage.sink.order, *range(len(stage.box)))
+            )
         )
         if stage not in self.drains:
             loops.map_loops(self, stage, micro, order, lambda: self._advance_traffic(stage))

@@ -7,11 +7,15 @@ from permutile.codegen.network import Shuffler
 from permutile.codegen.pieces import ceil_power, floor_power
 from permutile.lower import orders
 from permutile.lower import stages as s
+from permutile.lower.layouts import SMALL_STRIDE
 from permutile.targets import Target
 from permutile.view import Shape
 
 MAX_VECTORS = 24  # a network must fit the registers, or nearly
 MAX_SHUFFLES = 128  # compile time follows their number
+FORCE = None
+MAX_PIECES = 64  # loads or stores of one operand; a quarter as many if they are single elements
+MAX_WORK = 512  # operations on vectors, which bounds the code of a long expression
 UNROLL = 4  # vectors a turn when nothing is shuffled; enough to hide the loop and a reduction's latency
 MAX_UNROLLED_NODES = 24  # a longer expression hides them by itself
 TURN_COST = 8  # instructions that a micro-tile spends on loops and addresses
@@ -43,31 +47,25 @@ def choose_micro(stage: s.Stage, target: Target) -> Micro:
     moved = [node for node in nodes if isinstance(node, s.Reorder)]
     sizes = [node.dtype.itemsize for node in moved] or [max(x.itemsize for x in stage.accesses)]
     lanes = min(vector_lanes(target, size) for size in (min(sizes), *(n for n in sizes if n & (n - 1))))
-    ones = (1,) * len(box)
-    if not moved or lanes == 1:
-        dense = all(
-            _run(access, box) >= min(lanes, _run(stage.sink, box))
-            for access in stage.accesses
-            if orders.is_major(access, box)
-        )
-        turns = unroll(stage) if dense and not any(isinstance(node, s.Pick) for node in nodes) else 1
-        return Micro(
-            min(_candidates(box, [stage.sink], [lanes * turns]), key=lambda m: _cost(stage, m, lanes, [])),
-            lanes,
-        )
     guides = list({node.guide.order: node.guide for node in moved}.values())
-    sides = [stage.sink, *guides]
     runs = [lanes >> k for k in range(lanes.bit_length())]
-    candidates = {ones: None}
-    for target_run in runs:
-        for source_run in runs:
-            candidates.update(
-                dict.fromkeys(_candidates(box, sides, [target_run, *[source_run] * len(guides)]))
-            )
-    fitting = [extents for extents in candidates if math.prod(extents) <= MAX_VECTORS * lanes]
+    picks = any(isinstance(node, s.Pick) for node in nodes)
+    longest = lanes if picks else lanes * unroll(stage)
+    candidates = dict.fromkeys(
+        extents
+        for target_run in (longest, *runs)
+        for source_run in (runs if guides else runs[:1])
+        for extents in _candidates(box, [stage.sink, *guides], [target_run, *[source_run] * len(guides)])
+        if math.prod(extents) <= MAX_VECTORS * lanes and math.prod(extents) * len(nodes) <= MAX_WORK * lanes
+    )
     groups = [(node.guide, shuffler(target, node.dtype.itemsize)) for node in moved]
-    best = min(fitting, key=lambda extents: _cost(stage, extents, lanes, groups))
-    return Micro(best, lanes)
+    accesses = [access for access in stage.accesses if access is stage.sink or orders.is_major(access, box)]
+    best = min(
+        candidates,
+        key=lambda extents: _cost(stage, len(nodes), accesses, extents, lanes, groups),
+        default=(1,) * len(box),
+    )
+    return Micro(FORCE or best, lanes)
 
 
 def _candidates(box: Shape, sides: list[s.Access], runs: list[int]) -> list[Shape]:
@@ -87,29 +85,32 @@ def _candidates(box: Shape, sides: list[s.Access], runs: list[int]) -> list[Shap
     return found
 
 
-def _run(access: s.Access, extents: Shape, fold_gaps: bool = False) -> int:
-    """The elements of one contiguous run of the box, in either direction."""
-    run = 1
+def _piece_count(access: s.Access, extents: Shape, lanes: int, *, loading: bool) -> float:
+    """The loads or stores of one micro-tile. A load may span small gaps, and run backwards."""
+    points, span = 1, 1
     for axis in access.order:
-        stride = access.strides[axis]
-        if stride.word or abs(stride.scale) != run * access.itemsize:
+        scale, word = access.strides[axis]
+        step = abs(scale) // access.itemsize
+        if word or scale % access.itemsize or not span <= step < span + (SMALL_STRIDE if loading else 1):
             break
-        run *= extents[axis]
-    return run
+        points, span = points * extents[axis], span + step * (extents[axis] - 1)
+    runs = math.prod(extents[axis] for axis in access.order) / points
+    return runs * -(-span // floor_power(min(span, lanes)))
 
 
-def _piece_count(run: int, lanes: int) -> int:
-    width = floor_power(min(run, lanes))
-    return -(-run // width)
-
-
-def _cost(stage: s.Stage, extents: Shape, lanes: int, groups: list[tuple[s.Access, Shuffler]]) -> float:
+def _cost(
+    stage: s.Stage,
+    operations: int,
+    accesses: list[s.Access],
+    extents: Shape,
+    lanes: int,
+    groups: list[tuple[s.Access, Shuffler]],
+) -> float:
     """Instructions a point, roughly, counting the points that shifting back at the edges does twice."""
     volume = math.prod(extents)
-    instructions: float = TURN_COST
-    for access in (stage.sink, *(guide for guide, _ in groups)):
-        run = _run(access, extents)
-        instructions += 2 * volume / run * _piece_count(run, lanes)
+    pieces = [_piece_count(x, extents, lanes, loading=x is not stage.sink) for x in accesses]
+    instructions = TURN_COST + 2 * sum(pieces) + operations * math.ceil(volume / lanes)
+    excess = max(pieces) > MAX_PIECES * (1 if pieces[0] < volume else 1 / 4)
     shuffles = 0.0
     for guide, (width, segments) in groups:
         shared = 1
@@ -122,4 +123,6 @@ def _cost(stage: s.Stage, extents: Shape, lanes: int, groups: list[tuple[s.Acces
         regular = all(extent & (extent - 1) == 0 for extent in extents)
         shuffles += math.ceil(vectors / segments) * levels * (1 if regular or vectors <= 3 else 2)
     repeated = math.prod(-(-n // extent) * extent / n for n, extent in zip(stage.box, extents, strict=True))
-    return (instructions + shuffles) * repeated / volume * (1 if shuffles <= MAX_SHUFFLES else shuffles)
+    return (
+        (instructions + shuffles) * repeated / volume * (volume if excess or shuffles > MAX_SHUFFLES else 1)
+    )

@@ -14,9 +14,17 @@ class Intrinsics:
 
     def __init__(self, module: Module, words: int, threads: int) -> None:
         self.threads, self._words = threads, f"[{words} x i64]"
-        self.b: Builder = module.function(
-            ENTRY, [self._words], prefix="ptx_kernel", attributes=f'"nvvm.maxntid"="{threads}"'
-        )
+        self.b: Builder = module.function(ENTRY, [self._words], prefix="ptx_kernel")
+        self._annotate(maxntidx=threads)
+
+    def _annotate(self, **facts: int) -> None:
+        """As metadata, which LLVM 20 needs and later versions upgrade."""
+        listed = "".join(f', !"{name}", i32 {number}' for name, number in facts.items())
+        self.b.module.globals["annotations"] = f"!nvvm.annotations = !{{!2}}\n!2 = !{{ptr @{ENTRY}{listed}}}"
+
+    def keep_resident(self, blocks: int) -> None:
+        """Leaves registers for this many blocks on a multiprocessor."""
+        self._annotate(maxntidx=self.threads, minctasm=blocks)
 
     def word(self, number: int) -> Val:
         """One int64 of the launch's words."""
@@ -46,6 +54,13 @@ class Intrinsics:
     def load(self, type_: Type, address: Val, align: int, *, invariant: bool = False) -> Val:
         """From an array or from shared memory."""
         return self.b.load(type_, address, align, invariant=invariant)
+
+    def load_line(self, address: Val) -> Val:
+        """16 aligned bytes of an input, as words. The rest of their 128-byte line comes along into L2."""
+        b, words = self.b, "{i32, i32, i32, i32}"
+        instruction = "ld.global.nc.L2::128B.v4.b32 {$0, $1, $2, $3}, [$4];"
+        loaded = b.emit(U32, f'call {words} asm "{instruction}", "=r,=r,=r,=r,l"({address})')
+        return b.join([b.pure(U32, f"extractvalue {words} {loaded.text}, {k}") for k in range(4)])
 
     def store(self, value: Val, address: Val, align: int) -> None:
         self.b.store(value, address, align)

@@ -17,10 +17,13 @@ from permutile.codegen.values import I32, I64, U32, U64, Type, Val
 from permutile.ir.nodes import Array
 from permutile.lower import stages as s
 from permutile.lower.launch import Schedule
+from permutile.lower.retile import free_axes
 from permutile.lower.variant import Variant
 
-MAX_THREADS = 256
-THREAD_BYTES = 64  # in flight per thread; with a full multiprocessor that covers the latency of DRAM
+MAX_THREADS = 512
+# What a multiprocessor of a data-centre GPU holds at once.
+RESIDENT_THREADS, RESIDENT_SHARED_BYTES, RESIDENT_BLOCKS = 2048, 220 << 10, 16
+THREAD_BYTES = 32  # in flight per thread; a full multiprocessor of those just covers the latency of DRAM
 MAX_THREAD_POINTS = 16  # narrow elements get more threads sooner, in case they cannot be vectorised
 
 
@@ -33,9 +36,11 @@ def cuda_kernel(
     intrinsics: type[Intrinsics],
 ) -> Schedule:
     stages = s.stages(body)
-    threads = variant.threads or max(map(_threads_wanted, stages), default=WARP)
+    reducing = any(map(reduces, stages))
+    threads = variant.threads or max((_threads_wanted(stage, reducing) for stage in stages), default=WARP)
     steps: dict[s.Stage, list[list[Step]]] = {}
     shared_bytes = buffer_bytes
+    free = free_axes(variant.program) if parts == len(stages) == 1 else frozenset()
     for stage in stages:
         if reduces(stage):
             order, reduced = Fold.axes(stage)
@@ -45,29 +50,36 @@ def cuda_kernel(
                 buffer_bytes + reduce.partial_bytes(stage, plan, reduced),
             )
         else:
-            staging = Staging(stage, buffer_bytes, threads)
-            steps[stage], end = staging.groups, staging.end
+            staging = Staging(stage, buffer_bytes, threads, free, may_grow=not (variant.threads or reducing))
+            steps[stage], end, threads = staging.groups, staging.end, staging.threads
         shared_bytes = max(shared_bytes, end)
     planned = [step for groups in steps.values() for group in groups for step in group]
-    used = max((plan.used if plan else threads for _, plan in planned), default=1)
-    threads = variant.threads or -(-used // WARP) * WARP
+    threads = variant.threads or -(-max((step.plan.used for step in planned), default=1) // WARP) * WARP
 
     gpu = intrinsics(module, WordMap(variant).count, threads)
+    if any(step.skewed for step in planned) and all(map(_is_light, planned)):
+        # Left alone, the assembler spends registers on addresses, and halves the loads in flight.
+        gpu.keep_resident(
+            min(RESIDENT_THREADS // threads, RESIDENT_SHARED_BYTES // shared_bytes, RESIDENT_BLOCKS)
+        )
     _CudaEmitter(gpu, variant, steps, s.Buffer(0, offset=buffer_bytes), body).emit(parts)
-    moved = len(planned) > len(stages)
-    strategy = "reduce" if any(map(reduces, stages)) else "shared tile" if moved else "copy"
-    widths = (
-        math.prod(plan.micro) * stage.sink.itemsize if plan else VECTOR_BYTES for stage, plan in planned
-    )
+    strategy = "reduce" if reducing else "shared tile" if len(planned) > len(stages) else "copy"
+    widths = [VECTOR_BYTES if x.skewed else math.prod(x.plan.micro) * x.stage.sink.itemsize for x in planned]
     return Schedule(
         parts, threads, shared_bytes, floor_power(min(max(widths, default=0), VECTOR_BYTES)), strategy
     )
 
 
-def _threads_wanted(stage: s.Stage) -> int:
+def _is_light(step: Step) -> bool:
+    """Whether it is a plain copy of so few turns that it fits the fewest registers."""
+    return isinstance(step.stage.value, s.Read) and math.prod(step.plan.turns) <= (2 if step.skewed else 4)
+
+
+def _threads_wanted(stage: s.Stage, reducing: bool) -> int:
     widest = max(access.itemsize for access in stage.accesses)
-    points = max(1, min(MAX_THREAD_POINTS, THREAD_BYTES // widest))
-    return min(MAX_THREADS, max(WARP, ceil_power(stage.volume // points)))
+    # A reduction spends more on barriers and shuffles, the more threads it has.
+    points = max(1, min(MAX_THREAD_POINTS, THREAD_BYTES * (2 if reducing else 1) // widest))
+    return min(MAX_THREADS, max(WARP, floor_power(stage.volume * 3 // 2 // points)))
 
 
 class _CudaEmitter(Emitter):
@@ -133,10 +145,10 @@ class _CudaEmitter(Emitter):
     def stage(self, stage: s.Stage) -> None:
         groups = self.steps[stage]
         for group in groups:
-            for step, plan in group:
+            for step, plan, skewed, halo in group:
                 self.hoist(s.expressions(step))
-                if plan is None:
-                    RowCopy(self, self.gpu, step).emit()
+                if skewed:
+                    RowCopy(self, self.gpu, step, halo).emit(plan)
                 elif reduces(step):
                     reduce.emit_fold(self, self.gpu, step, plan, self.partials)
                 else:

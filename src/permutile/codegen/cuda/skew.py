@@ -1,15 +1,19 @@
 """Copies rows that start anywhere between an array and shared memory, as aligned 16-byte vectors.
 
-Narrow elements need this: one at a time, they are too many instructions and too few bytes in flight.
+Narrow elements need this because, one at a time, they are too many instructions. All stores need it because L2
+takes several times as long over part of a 32-byte sector as over a whole one.
 """
 
+import itertools
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import NamedTuple
 
 from permutile.codegen.cuda.intrinsics import Intrinsics
-from permutile.codegen.cuda.threads import BANK_BYTES, VECTOR_BYTES, plan_slots
-from permutile.codegen.emitter import Emitter, alignment
+from permutile.codegen.cuda.threads import BANK_BYTES, VECTOR_BYTES, ThreadPlan, plan_slots
+from permutile.codegen.emitter import Emitter, alignment, is_input
 from permutile.codegen.microtile import room
 from permutile.codegen.values import I32, I64, U32, Type, Val
 from permutile.ir.nodes import Array
@@ -17,25 +21,85 @@ from permutile.lower import stages as s
 from permutile.lower.layouts import SKEWED_ITEMSIZE, contiguous_axes
 from permutile.view import Shape
 
-MIN_ROW_BYTES = 48  # a shorter row is mostly ends
+SECTOR_BYTES = 32
+MIN_READ_BYTES = 48  # a shorter row is mostly ends
+MIN_WRITTEN_BYTES = 96
+MAX_HALO = 0.3  # of a row; computing more twice costs more than its two partial sectors
+TURNS = 4  # unrolled
 _WORDS = VECTOR_BYTES // BANK_BYTES
 _VECTOR = U32.times(_WORDS)
 
 
-def is_skewed(access: s.Access, box: Shape) -> bool:
-    if not isinstance(access.memory, Array) or access.itemsize > SKEWED_ITEMSIZE:
-        return False
-    if any(alignment(access, 0, x.scale if not x.word else 0) < access.itemsize for x in access.strides):
-        return False
+def _row_alignment(access: s.Access, box: Shape, least: int) -> int | None:
+    """Of the ends of every row, if they are rows that can be copied: of `least` bytes and aligned elements."""
     run, elements = contiguous_axes(access, box)
-    pitches = [
-        stride.scale for axis, stride in enumerate(access.strides) if axis not in run and not stride.word
-    ]
-    return (
-        elements * access.itemsize >= MIN_ROW_BYTES
-        and any(alignment(access, 0, step) < BANK_BYTES for step in (*pitches, elements * access.itemsize))
-        and all(limit.weights[run[-1]] in (0, sum(map(abs, limit.weights)) == 1) for limit in access.limits)
-    )
+    nbytes, size = elements * access.itemsize, access.itemsize
+    if not isinstance(access.memory, Array) or nbytes < least or not run or VECTOR_BYTES % size:
+        return None
+    if any(limit.weights[run[-1]] not in (0, sum(map(abs, limit.weights)) == 1) for limit in access.limits):
+        return None
+    pitches = [x.scale for axis, x in enumerate(access.strides) if axis not in run and not x.word]
+    aligned = alignment(access, 0, math.gcd(nbytes, *pitches))
+    return aligned if aligned >= size else None
+
+
+def reads_skewed(access: s.Access, box: Shape) -> bool:
+    narrow = access.itemsize <= SKEWED_ITEMSIZE and is_input(access.memory)
+    return narrow and (_row_alignment(access, box, MIN_READ_BYTES) or BANK_BYTES) < BANK_BYTES
+
+
+def writes_skewed(access: s.Access, box: Shape) -> bool:
+    return (_row_alignment(access, box, MIN_WRITTEN_BYTES) or VECTOR_BYTES) < VECTOR_BYTES
+
+
+class Halo(NamedTuple):
+    """Tiles hand over their rows on sector boundaries: each finishes the sector that the next one starts in."""
+
+    place: s.Place  # of the tile along the row
+    own_bytes: int
+
+
+def with_halo(stage: s.Stage, free: frozenset[int]) -> tuple[s.Stage, Halo | None]:
+    """The stage with rows a sector longer, where it can compute those elements as their own tile would."""
+    sink = stage.sink
+    run, elements = contiguous_axes(sink, stage.box)
+    along, step = run[-1], sink.strides[run[-1]].scale
+    edges = [limit for limit in sink.limits if limit.weights[along]]
+    places = [node for node in s.postorder(limit.bound for limit in edges) if isinstance(node, s.Place)]
+    granule = math.gcd(stage.box[along], max(1, BANK_BYTES // sink.itemsize))  # keeps whole words
+    extra = -(-SECTOR_BYTES // (step * granule)) * granule
+    if not (
+        stage.final and len(places) == 1 and places[0].axis in free and extra <= MAX_HALO * stage.box[along]
+    ):
+        return stage, None
+    if any(
+        along in access.axes and not any(x.weights[along] for x in access.limits) for access in stage.accesses
+    ):
+        return stage, None
+    box = tuple(extent + extra * (axis == along) for axis, extent in enumerate(stage.box))
+    return replace(stage, box=box), Halo(places[0], elements * sink.itemsize)
+
+
+def _ends(copy: s.Stage) -> tuple[s.Access, s.Access]:
+    """The array and the shared memory."""
+    sink, source = copy.accesses
+    return (source, sink) if isinstance(sink.memory, s.Buffer) else (sink, source)
+
+
+def _plan(copy: s.Stage, slots: int, threads: int, turns: int) -> ThreadPlan:
+    order = _ends(copy)[0].order
+    box = tuple(slots if axis == order[0] else extent for axis, extent in enumerate(copy.box))
+    return plan_slots(box, order, threads, turns)
+
+
+def plan_vectors(copy: s.Stage, halo: Halo | None, threads: int) -> ThreadPlan:
+    """A slot for each vector that a row may need."""
+    array = _ends(copy)[0]
+    nbytes = copy.box[array.order[0]] * array.itemsize
+    if array is not copy.sink:
+        return _plan(copy, -(-nbytes // VECTOR_BYTES), threads, TURNS)
+    sectors = (halo.own_bytes + SECTOR_BYTES - 1 if halo else nbytes) // SECTOR_BYTES
+    return _plan(copy, sectors * SECTOR_BYTES // VECTOR_BYTES, threads, TURNS)
 
 
 class _Slot(NamedTuple):
@@ -50,27 +114,28 @@ class _Slot(NamedTuple):
 class RowCopy:
     """A stage that only copies, and whose rows are one axis."""
 
-    def __init__(self, emitter: Emitter, gpu: Intrinsics, stage: s.Stage) -> None:
-        self.emitter, self.gpu, self.b, self.box = emitter, gpu, gpu.b, stage.box
-        sink, source = stage.accesses
-        self.loading = isinstance(sink.memory, s.Buffer)
-        self.array, self.shared = (source, sink) if self.loading else (sink, source)
-        self.along, self.element = self.array.order[0], Type("uint", 8 * sink.itemsize)
-        self.row_bytes = self.box[self.along] * sink.itemsize
+    def __init__(self, emitter: Emitter, gpu: Intrinsics, stage: s.Stage, halo: Halo | None) -> None:
+        self.emitter, self.gpu, self.b, self.stage, self.halo = emitter, gpu, gpu.b, stage, halo
+        self.array, self.shared = _ends(stage)
+        self.box, self.along, self.element = (
+            stage.box,
+            self.array.order[0],
+            Type("uint", 8 * self.array.itemsize),
+        )
+        self.row_bytes = self.box[self.along] * self.array.itemsize
 
-    def emit(self) -> None:
-        if self.loading:
-            self._fill()
-        else:
-            self._drain_vectors()
+    def emit(self, plan: ThreadPlan) -> None:
+        if self.array is not self.stage.sink:
+            self._fill(plan)
+            return
+        self._drain_vectors(plan)
+        with self.b.when(self._has_ends()):
             self._drain_ends()
 
     @contextmanager
-    def _slots(self, count: int, turns: int) -> Iterator[list[_Slot]]:
+    def _slots(self, plan: ThreadPlan) -> Iterator[list[_Slot]]:
         b, emitter, along, thread = self.b, self.emitter, self.along, self.gpu.thread_index()
-        box = tuple(count if axis == along else extent for axis, extent in enumerate(self.box))
-        plan = plan_slots(box, self.array.order, self.gpu.threads, turns)
-        points, slots = plan.points(), []
+        box, points, slots = plan.box, plan.points(), []
         with b.when(thread < plan.used), plan.loops(b, plan.origin(thread), plan.order) as origin:
             for turn in range(len(points)):
                 point = [start + step for start, step in zip(origin, points[turn], strict=True)]
@@ -95,14 +160,14 @@ class RowCopy:
                 slots.append(_Slot(number, array, shared, b.select(b.every(inside), nbytes, 0)))
             yield slots
 
-    def _fill(self) -> None:
+    def _fill(self, plan: ThreadPlan) -> None:
         """Each vector of shared memory is cut from the two aligned ones around it."""
         b, emitter, memory = self.b, self.emitter, self.array.memory
         assert isinstance(memory, Array)
         low, high = (
             emitter.memory(memory).to(I64) + emitter.layout_word("span", memory.number, end) for end in (0, 1)
         )
-        with self._slots(-(-self.row_bytes // VECTOR_BYTES), 4) as slots:
+        with self._slots(plan) as slots:
             pending = []
             for slot in slots:
                 start = slot.number * VECTOR_BYTES
@@ -112,10 +177,7 @@ class RowCopy:
                 safe = (aligned.to(I64) >= low) & (aligned.to(I64) <= high - 2 * VECTOR_BYTES)
                 wanted = start < slot.nbytes
                 masks = wanted & safe, wanted & safe & (start + VECTOR_BYTES - skew < slot.nbytes)
-                pair = [
-                    emitter.load(memory, _VECTOR, aligned + k * VECTOR_BYTES, VECTOR_BYTES, mask)
-                    for k, mask in enumerate(masks)
-                ]
+                pair = [self._load_if(mask, aligned + k * VECTOR_BYTES) for k, mask in enumerate(masks)]
                 pending.append((slot, start, skew, pair, wanted, safe))
             for slot, start, skew, pair, wanted, safe in pending:
                 words = [b.lane(vector, k) for vector in pair for k in range(_WORDS)]
@@ -133,38 +195,63 @@ class RowCopy:
         align = alignment(self.array, 0, self.array.itemsize)
         self.gpu.store(self.gpu.load(self.element, source, align), target, align)
 
-    def _head(self, slot: _Slot) -> Val:
-        """The bytes of a row before its first aligned vector."""
-        return -slot.array.to(I64).to(I32) & (VECTOR_BYTES - 1)
+    def _load_if(self, mask: Val, address: Val) -> Val:
+        vector = self.b.variable(self.b.undefined(_VECTOR))
+        with self.b.when(mask):
+            vector.set(self.gpu.load_line(address))
+        return vector.get()
 
-    def _drain_vectors(self) -> None:
-        b = self.b
-        with self._slots(self.row_bytes // VECTOR_BYTES, 4) as slots:
+    def _head(self, slot: _Slot) -> Val:
+        """The bytes of a row before its first whole sector."""
+        return -slot.array.to(I64).to(I32) & (SECTOR_BYTES - 1)
+
+    def _stop(self, slot: _Slot) -> Val:
+        """Where this tile's part of the row ends."""
+        if self.halo is None:
+            return slot.nbytes
+        own = self.halo.own_bytes
+        return self.b.minimum(slot.nbytes, own + (self._head(slot) - own & SECTOR_BYTES - 1))
+
+    def _is_first(self) -> Val:
+        return self.emitter.scalar(self.halo.place).eq(0) if self.halo else self.b.every([])
+
+    def _has_ends(self) -> Val:
+        edges = (self.emitter.scalar(x.bound) for x in self.array.limits if x.weights[self.along])
+        return self._is_first() | ~self.b.every([bound >= self.box[self.along] for bound in edges])
+
+    def _drain_vectors(self, plan: ThreadPlan) -> None:
+        b, size = self.b, self.array.itemsize
+        with self._slots(plan) as slots:
             for slot in slots:
-                start = self._head(slot) + slot.number * VECTOR_BYTES
-                with b.when(start + VECTOR_BYTES <= slot.nbytes):
-                    first = slot.shared + (start & -BANK_BYTES)
-                    words = [
-                        self.gpu.load(U32, first + k * BANK_BYTES, BANK_BYTES) for k in range(_WORDS + 1)
-                    ]
-                    self.gpu.store(b.join(_shifted(words, start)), slot.array + start, VECTOR_BYTES)
+                head, offset = self._head(slot), slot.number * VECTOR_BYTES
+                start = head + offset
+                with b.when(head + (offset | SECTOR_BYTES - 1) < self._stop(slot)):
+                    if size < BANK_BYTES:
+                        first = slot.shared + (start & -BANK_BYTES)
+                        words = [
+                            self.gpu.load(U32, first + k * BANK_BYTES, BANK_BYTES) for k in range(_WORDS + 1)
+                        ]
+                        parts = _shifted(words, start)
+                    else:
+                        places = range(0, VECTOR_BYTES, size)
+                        parts = [self.gpu.load(self.element, slot.shared + start + k, size) for k in places]
+                    self.gpu.store(b.join(parts), slot.array + start, VECTOR_BYTES)
 
     def _drain_ends(self) -> None:
-        """What the vectors leave of a row, an element a thread, so that each end is one transaction."""
+        """The partial sectors of a row, an element a thread, so that each is one transaction."""
         b, size = self.b, self.array.itemsize
-        with self._slots(2 * VECTOR_BYTES // size, 8) as slots:
+        plan = _plan(self.stage, 2 * SECTOR_BYTES // size, self.gpu.threads, 1 if self.halo else TURNS)
+        with self._slots(plan) as slots:
             for slot in slots:
-                head, byte = self._head(slot), slot.number * size
-                tail = head + (b.maximum(slot.nbytes - head, 0) & -VECTOR_BYTES)
-                in_tail = byte >= VECTOR_BYTES
-                at = b.select(in_tail, tail + byte - VECTOR_BYTES, byte)
-                with b.when((at < slot.nbytes) & (in_tail | (at < head))):
+                head, byte, stop = self._head(slot), slot.number * size, self._stop(slot)
+                tail = head + (b.maximum(stop - head, 0) & -SECTOR_BYTES)
+                in_tail = byte >= SECTOR_BYTES
+                at = b.select(in_tail, tail + byte - SECTOR_BYTES, byte)
+                with b.when((at < stop) & (in_tail | ((at < head) & self._is_first()))):
                     self._copy_element(slot.shared + at, slot.array + at)
 
 
 def _shifted(words: list[Val], skew: Val) -> list[Val]:
     """The words that start `skew % 4` bytes into these."""
     bits = (skew << 3).to(U32)
-    return [
-        skew.b.intrinsic("llvm.fshr.i32", U32, y, x, bits) for x, y in zip(words, words[1:], strict=False)
-    ]
+    return [skew.b.intrinsic("llvm.fshr.i32", U32, y, x, bits) for x, y in itertools.pairwise(words)]

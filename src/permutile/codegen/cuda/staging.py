@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from permutile.codegen.cuda.intrinsics import WARP
-from permutile.codegen.cuda.skew import is_skewed
+from permutile.codegen.cuda.skew import Halo, plan_vectors, reads_skewed, with_halo, writes_skewed
 from permutile.codegen.cuda.threads import BANK_BYTES, VECTOR_BYTES, ThreadPlan, array_accesses, plan_map
 from permutile.codegen.pieces import floor_power, pieces
 from permutile.lower import boxes, orders
@@ -23,29 +23,66 @@ MAX_SHARED_BYTES = 72 * 1024
 
 class Step(NamedTuple):
     stage: s.Stage
-    plan: ThreadPlan | None  # None for a copy of skewed rows
+    plan: ThreadPlan
+    skewed: bool = False  # a copy of rows by RowCopy, whose plan is over vectors
+    halo: Halo | None = None
 
 
 class Staging:
     """One stage as groups of steps, with a barrier due between the groups."""
 
-    def __init__(self, stage: s.Stage, start: int, threads: int) -> None:
-        self.end, self._threads = start, threads  # of the shared memory in use
-        self._rows_in: list[Step] = []
-        self._fills: list[Step] = []
-        rows_out = []
-        if is_skewed(stage.sink, stage.box) and (rows := self._row_buffer(stage.sink, stage.box)):
-            copy = s.Stage(stage.box, s.Read(stage.value.dtype, rows), stage.sink)
-            rows_out.append(Step(boxes.merged(copy), None))
-            stage = replace(stage, sink=rows)
-        stage = replace(stage, value=s.rewrite(stage.value, lambda _, node: self._unskewed(node, stage.box)))
-        stage = replace(stage, value=s.rewrite(stage.value, lambda _, node: self._reordered(node, stage)))
-        groups = self._rows_in, self._fills, [self._step(stage)], rows_out
-        self.groups = [group for group in groups if group]
+    def __init__(
+        self, stage: s.Stage, start: int, threads: int, free: frozenset[int], *, may_grow: bool
+    ) -> None:
+        """`free` names the grid axes along which the stage may compute past its tile."""
+        self.end = start  # of the shared memory in use
+        self.threads = threads
+        stage, rows_out = self._through_rows(stage, free, may_grow)
+        start = self.end
+        for read_rows in (True, False):
+            self._rows_in: list[Step] = []
+            self._fills: list[Step] = []
+            self.end = start
+            main = self._main_step(stage, read_rows)
+            # Rows in shared memory repay their room only if they can leave it a word at a time.
+            if not self._rows_in or _moves_words(main):
+                break
+        self.groups = [group for group in (self._rows_in, self._fills, [main], rows_out) if group]
+
+    def _through_rows(
+        self, stage: s.Stage, free: frozenset[int], may_grow: bool
+    ) -> tuple[s.Stage, list[Step]]:
+        """Where the stage's stores would split sectors, it writes rows to shared memory for a last step."""
+        skewed = writes_skewed(stage.sink, stage.box)
+        wider, halo = with_halo(stage, free) if skewed else (stage, None)
+        rows = (
+            self._row_buffer(stage.sink, wider.box, skewed)
+            if skewed or _splits_sectors(stage, self.threads)
+            else None
+        )
+        if rows is None:
+            return stage, []
+        if may_grow:
+            self.threads = -(-self.threads * wider.volume // (stage.volume * WARP)) * WARP
+        copy = s.Stage(wider.box, s.Read(stage.value.dtype, rows), stage.sink)
+        return replace(wider, sink=rows), [self._row_step(copy, halo) if skewed else self._step(copy)]
+
+    def _main_step(self, stage: s.Stage, read_rows: bool) -> Step:
+        if read_rows:
+            stage = replace(
+                stage, value=s.rewrite(stage.value, lambda _, node: self._unskewed(node, stage.box))
+            )
+        return self._step(
+            replace(stage, value=s.rewrite(stage.value, lambda _, node: self._reordered(node, stage)))
+        )
+
+    def _row_step(self, copy: s.Stage, halo: Halo | None = None) -> Step:
+        copy = boxes.merged(copy)
+        return Step(copy, plan_vectors(copy, halo, self.threads), True, halo)
 
     def _step(self, stage: s.Stage) -> Step:
         stage = boxes.merged(stage)
-        return Step(stage, plan_map(stage, self._threads))
+        return Step(stage, plan_map(stage, self.threads))
 
     def _claim(self, access: s.Access) -> bool:
         assert isinstance(access.memory, s.Buffer)
@@ -54,12 +91,14 @@ class Staging:
             access.memory.offset, self.end = self.end, end
         return end <= MAX_SHARED_BYTES
 
-    def _row_buffer(self, access: s.Access, box: Shape) -> s.Access | None:
-        """Rows of whole vectors and a word more, so an odd number of banks."""
+    def _row_buffer(self, access: s.Access, box: Shape, padded: bool = True) -> s.Access | None:
+        """Rows of whole vectors and, if padded, a word more: an odd number of banks."""
         if set(access.order) != access.axes:
             return None
         run, elements = contiguous_axes(access, box)
-        nbytes = -(-elements * access.itemsize // VECTOR_BYTES) * VECTOR_BYTES + BANK_BYTES
+        nbytes = -(-elements * access.itemsize // VECTOR_BYTES) * VECTOR_BYTES + padded * max(
+            BANK_BYTES, access.itemsize
+        )
         strides = list(access.strides)
         for axis in access.order[len(run) :]:
             strides[axis], nbytes = s.Stride(nbytes), nbytes * box[axis]
@@ -69,9 +108,9 @@ class Staging:
     def _unskewed(self, node: s.Expr, box: Shape) -> s.Expr:
         if not isinstance(node, s.Read) or node.operands or not orders.is_major(node.access, box):
             return node
-        if not (is_skewed(node.access, box) and (rows := self._row_buffer(node.access, box))):
+        if not (reads_skewed(node.access, box) and (rows := self._row_buffer(node.access, box))):
             return node
-        self._rows_in.append(Step(boxes.merged(_fill(box, node, rows)), None))
+        self._rows_in.append(self._row_step(_fill(box, node, rows)))
         return s.Read(node.dtype, rows)
 
     def _reordered(self, node: s.Expr, stage: s.Stage) -> s.Expr:
@@ -95,6 +134,18 @@ class Staging:
             return value
         self._fills.append(steps(best)[0])
         return s.Read(node.dtype, best)
+
+
+def _moves_words(step: Step) -> bool:
+    shared = [read.access for read in step.stage.reads if isinstance(read.access.memory, s.Buffer)]
+    return all(step.plan.micro[access.order[0]] * access.itemsize >= BANK_BYTES for access in shared)
+
+
+def _splits_sectors(stage: s.Stage, threads: int) -> bool:
+    """Whether each thread would store several vectors in a row, so that every store fills half a sector."""
+    micro = plan_map(stage, threads).micro
+    run = math.prod(micro[axis] for axis in contiguous_axes(stage.sink, stage.box)[0])
+    return not isinstance(stage.sink.memory, s.Buffer) and run * stage.sink.itemsize > VECTOR_BYTES
 
 
 def _fill(box: Shape, value: s.Expr, sink: s.Access) -> s.Stage:
@@ -127,8 +178,7 @@ def _layouts(stage: s.Stage, reorder: s.Reorder) -> list[s.Access]:
 
 def _cost(step: Step) -> float:
     """Cycles of the load-store unit for the whole step, judged by its first warp's first turn."""
-    stage, plan = step
-    assert plan is not None
+    stage, plan = step.stage, step.plan
     points = plan._replace(turns=(1,) * len(plan.box)).points()
     cycles = 0.0
     for access in stage.accesses:
