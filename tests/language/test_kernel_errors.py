@@ -145,6 +145,23 @@ def a_counter_would_wrap(dst, x, n):
         count += 1000
 
 
+@refused("keeps its shape and dtype")
+def a_counter_would_wrap_in_another_variable(dst, x, n):
+    count, narrow = 0, n.astype("int8")
+    for _ in range(n):
+        narrow = count
+        count += 1000
+    dst.store(narrow)  # here
+
+
+@refused("chooses between")
+def a_counter_would_wrap_after_its_loop(dst, x, n):
+    count = 0
+    for _ in range(n):
+        count += 1000
+    dst.store(count if n > 2 else n.astype("uint8"))  # here
+
+
 @refused("may run no turn")
 def first_assigned_in_a_loop(dst, x, n):
     for _ in range(n):

@@ -13,9 +13,7 @@ from permutile.language.rewrite import rewrite
 from permutile.language.sources import RUNTIME, compile_like, find_definition
 from permutile.language.stand_ins import STAND_INS
 
-_FUNCTIONS_REMEMBERED = (
-    1024  # more than a program has kernels and helpers; each takes milliseconds to rewrite
-)
+_FUNCTIONS_REMEMBERED = 1024  # more than a program has kernels and helpers; a rewrite takes milliseconds
 
 # Instructions that branch, or that reach a function from anywhere but an argument.
 _NEEDING_A_REWRITE = frozenset(dis.hasjrel) | {
@@ -63,9 +61,8 @@ def _rewritten(function: FunctionType) -> FunctionType:
     code = _rewritten_code(original, original.co_filename)
     if code is None:
         return function
-    cells = dict(zip(original.co_freevars, function.__closure__ or (), strict=True)) | {
-        RUNTIME: _RUNTIME_CELL
-    }
+    cells = dict(zip(original.co_freevars, function.__closure__ or (), strict=True))
+    cells[RUNTIME] = _RUNTIME_CELL
     closure = tuple(cells[name] for name in code.co_freevars)
     rewritten = FunctionType(code, function.__globals__, function.__name__, function.__defaults__, closure)
     rewritten.__kwdefaults__ = function.__kwdefaults__

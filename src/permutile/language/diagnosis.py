@@ -1,7 +1,6 @@
 """Runs a kernel's Python, and words what goes wrong there in the language's terms."""
 
 import dis
-import functools
 import re
 import sys
 from types import TracebackType
@@ -16,7 +15,20 @@ from permutile.language.recorder import Recorder
 from permutile.language.tile import Tile
 
 _RAISE = dis.opmap["RAISE_VARARGS"]
-_SLIPS = (TypeError, AttributeError, NameError, UnboundLocalError, IndexError, ValueError, ZeroDivisionError)
+# For each of Python's usual complaints, a CompileError that its handlers still catch.
+_MEMBERS = {"__module__": CompileError.__module__, "__reduce__": lambda self: (CompileError, self.args)}
+_SLIPS: dict[type, type[Exception]] = {
+    slip: type(CompileError.__name__, (CompileError, slip), _MEMBERS)
+    for slip in (
+        TypeError,
+        AttributeError,
+        NameError,
+        UnboundLocalError,
+        IndexError,
+        ValueError,
+        ZeroDivisionError,
+    )
+}
 _ADVICE = {
     Tile: "Its functions are in tl, as in tl.sum(tile).",
     Input: "Only an array passed as pt.partition(array, tile_shape) is an output.",
@@ -50,16 +62,8 @@ class running:
         elif entries and (problem := _misuse(error, entries[-1], self._engine)):
             location = Location(entries[-1].tb_frame.f_code.co_filename, entries[-1].tb_lineno)
             message = located(location, f"{self._engine.name}: {problem}")
-            raise _compile_error(type(error))(message).with_traceback(_chain(entries[:1])) from None
-
-
-@functools.cache
-def _compile_error(slip: type[Exception]) -> type[Exception]:
-    """A CompileError that handlers of the original exception still catch."""
-    if slip not in _SLIPS:
-        return CompileError
-    members = {"__module__": CompileError.__module__, "__reduce__": lambda self: (CompileError, self.args)}
-    return type(CompileError.__name__, (CompileError, slip), members)
+            worded = _SLIPS.get(type(error), CompileError)(message)
+            raise worded.with_traceback(_chain(entries[:1])) from None
 
 
 def _chain(entries: list[TracebackType]) -> TracebackType | None:
@@ -83,17 +87,12 @@ def _misuse(error: Exception, entry: TracebackType, engine: Engine) -> str | Non
             name = re.search(r"'([^']+)'", str(error))
             if name and name[1] in engine.lost:
                 return engine.lost[name[1]]
-        case AttributeError() if owner := next(
-            (kind for kind in _ADVICE if isinstance(error.obj, kind)), None
-        ):
+        case AttributeError() if isinstance(error.obj, tuple(_ADVICE)):
+            owner = next(kind for kind in _ADVICE if isinstance(error.obj, kind))
             offered = ", ".join(name for name in dir(owner) if not name.startswith("_"))
-            return (
-                f"this {owner.__name__.lower()} has no `{error.name}`; it offers {offered}. {_ADVICE[owner]}"
-            )
+            return f"{owner.__name__} has no `{error.name}`; it offers {offered}. {_ADVICE[owner]}"
         case RecursionError():
-            return (
-                "calls nest past the recursion limit. Both sides of a run-time `if` are traced: use a loop."
-            )
+            return "calls nest past the recursion limit, as both sides of an `if` are traced. Use a loop."
         case TypeError() if "ufunc" in str(error):
             return "NumPy's functions do not take tiles. Use the function of the same name in tl."
         case TypeError() if re.search(r"\b(Input|Output|Partition)'", str(error)):

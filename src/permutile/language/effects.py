@@ -139,6 +139,6 @@ def _measure(thing: Any) -> object:
         return thing.gi_frame and thing.gi_frame.f_lasti
     if kind is itertools.count:
         return repr(thing)
-    return (
-        operator.length_hint(thing) if issubclass(kind, Iterator) and kind.__module__ == "builtins" else None
-    )
+    if issubclass(kind, Iterator) and kind.__module__ == "builtins":
+        return operator.length_hint(thing)
+    return None

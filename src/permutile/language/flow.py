@@ -7,7 +7,6 @@ from typing import Any
 
 from permutile.dtypes import INT64
 from permutile.ir import nodes as ir
-from permutile.language import values
 from permutile.language.branching import Branches
 from permutile.language.effects import Snapshot
 from permutile.language.engine import RUNNING, engine, refusal
@@ -169,9 +168,7 @@ def truth(thing: Any) -> Tile | bool:
 
 
 def negate(condition: Tile | bool) -> Tile | bool:
-    return (
-        Tile(values.apply("invert", condition._value), True) if isinstance(condition, Tile) else not condition
-    )
+    return ~condition if isinstance(condition, Tile) else not condition
 
 
 def choose(condition: Any, if_true: Callable[[], Any], if_false: Callable[[], Any]) -> Any:

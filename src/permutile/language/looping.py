@@ -15,6 +15,7 @@ from permutile.language.merging import (
     is_same,
     joint_type,
     placeholder,
+    was_narrowed,
 )
 from permutile.language.recorder import Recorder, Region
 from permutile.language.tile import Tile
@@ -62,51 +63,54 @@ class Loop:
     def end(self, condition: Any = None) -> bool:
         """Whether this trace of the body serves for every turn."""
         after = self._variables.read() | {CONDITION: condition}
-        self.carries, self._outcome = [], {}
-        unsettled: dict[str, Any] = {}
-        for name, inside in self._inside.items():
-            if inside is UNBOUND:
-                self._outcome[name] = UNBOUND
-                self._reasons.setdefault(name, self._unassigned(name))
-                if name == RESULT and after[name] is not UNBOUND:
-                    unsettled[name] = after[name]
-                continue
-            try:
-                self._widened = False
-                self._outcome[name] = combine(inside, after[name], self._close_carry)
-                if self._widened:
-                    unsettled[name] = after[name]
-            except Mismatch as mismatch:
-                if name == RESULT:
-                    raise refusal(
-                        "a function must return one type, and this loop returns both {} and {}.".format(
-                            *mismatch.args
-                        )
-                    ) from None
-                unsettled[name], self._reasons[name] = UNBOUND, self._changed(name, mismatch)
+        changed = [name for name in after if not self._is_stable(name, after[name])]
+        # Asking about one variable may narrow another, so this comes after all the asking.
+        changed += [name for name in after if name not in changed and was_narrowed(self._inside[name])]
+        if not changed:
+            self._outcome = {name: self._carry(self._inside[name], last) for name, last in after.items()}
         self._recorder.close(self.region)
         self._surroundings.require_unchanged()
-        for name, last in unsettled.items():
-            if last is UNBOUND:  # harmless, unless the body reads the variable before it assigns it
-                self._before[name] = UNBOUND
-            elif self._before[name] is UNBOUND:
-                self._before[name] = placeholder(last)
-            else:
-                self._before[name] = combine(self._before[name], last, _widen)
-        return not unsettled
+        for name in changed:
+            self._before[name] = self._revised(name, after[name])
+        return not changed
 
-    def _close_carry(self, inside: Tile, last: Any) -> Any:
-        """What the variable is after the loop."""
+    def _is_stable(self, name: str, last: Any) -> bool:
+        inside = self._inside[name]
+        if inside is UNBOUND:
+            self._reasons.setdefault(name, self._unassigned(name))
+            return name != RESULT or last is UNBOUND
+        widened: list[bool] = []
+        try:
+            combine(inside, last, lambda a, b: widened.append(joint_type(a, b) != values.type_of(a)))
+        except Mismatch:
+            return False
+        return not any(widened)
+
+    def _revised(self, name: str, last: Any) -> Any:
+        """What a variable starts as in the next trace."""
+        if self._before[name] is UNBOUND:
+            return placeholder(last)
+        try:
+            return combine(self._before[name], last, _widen)
+        except Mismatch as mismatch:
+            first, second = mismatch.args
+            if name == RESULT:
+                raise refusal(f"a function returns both {first} and {second}. Give them one type.") from None
+            self._reasons[name] = self._changed(name, first, second)
+            return UNBOUND  # harmless, unless it is read before it is assigned
+
+    def _carry(self, inside: Any, last: Any) -> Any:
+        """What a variable is after the loop."""
+        return UNBOUND if inside is UNBOUND else combine(inside, last, self._carry_leaf)
+
+    def _carry_leaf(self, inside: Tile, last: Any) -> Any:
         variable = inside._value
         assert isinstance(variable, ir.Variable)
         leaf, initial = self._initial[variable]
-        if joint_type(inside, last) != values.type_of(inside) or getattr(inside, "_narrowed", False):
-            self._widened = True
-            return inside
         following = values.convert(values.as_operand(last), inside.dtype)
         self._recorder.require_visible(following)
         self.carries.append(ir.Carry(variable, initial, following))
-        return leaf if is_same(last, inside) or is_same(last, leaf) else inside
+        return leaf if is_same(last, inside) or is_same(last, leaf) else Tile(variable, inside._weak)
 
     def finish(self, statement: ir.For | ir.While) -> None:
         statement.location = self.location
@@ -122,8 +126,7 @@ class Loop:
     def _unassigned(self, name: str) -> str:
         return f"`{name}` has no value before {self._place()}, which may run no turn. Give it one beforehand."
 
-    def _changed(self, name: str, mismatch: Mismatch) -> str:
-        before, after = mismatch.args
+    def _changed(self, name: str, before: str, after: str) -> str:
         return (
             f"`{name}` is {before} before {self._place()}, and {after} after a turn. A carried variable "
             "keeps its shape and dtype: start it with tl.zeros(shape, dtype), or convert it with .astype."

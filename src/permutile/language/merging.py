@@ -110,6 +110,12 @@ def placeholder(thing: Any) -> Any:
     return combine(thing, thing, zeros)
 
 
+def was_narrowed(thing: Any) -> bool:
+    flags: list[bool] = []
+    combine(thing, thing, lambda leaf, _: flags.append(isinstance(leaf, Provisional) and leaf._narrowed))
+    return any(flags)
+
+
 def is_same(first: Any, second: Any) -> bool:
     """Whether two tiles or numbers are known to be equal in every way."""
     if isinstance(first, Typed) and isinstance(second, Typed):

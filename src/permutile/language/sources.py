@@ -70,7 +70,7 @@ def compile_like(definition: Definition, code: CodeType) -> CodeType:
     module = ast.Module([ast.FunctionDef("<scope>", parameters, body, [], **place)], [])
     with _PARSER:
         flags = code.co_flags & __future__.annotations.compiler_flag
-        compiled = compile(module, code.co_filename, "exec", flags, dont_inherit=True)
+        compiled: CodeType = compile(module, code.co_filename, "exec", flags, dont_inherit=True)
     for _ in range(3 if classes else 2):
         compiled = _inner_codes(compiled)[-1]
     return compiled.replace(co_name=code.co_name, co_qualname=code.co_qualname)

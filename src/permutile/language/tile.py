@@ -26,19 +26,22 @@ def result(value: ir.Value, *operands: Operand) -> Tile:
 
 
 def operate(function: str, *things: Any) -> Tile:
-    if RUNNING.get() is None and any(isinstance(thing, Tile) for thing in things) and hasattr(np, function):
-        # A tile that was kept from an interpreted kernel is an array to look at.
-        return getattr(np, function)(*[np.asarray(t) if isinstance(t, Tile) else t for t in things])  # type: ignore[no-any-return]
     operands = [as_operand(thing) for thing in things]
     return result(arithmetic.operate(function, *operands), *operands)
 
 
+def _binary(function: str, left: Any, right: Any) -> Any:
+    if RUNNING.get() is None:  # a tile that was kept from an interpreted kernel is an array to look at
+        return getattr(np, function)(*[np.asarray(x) if isinstance(x, Tile) else x for x in (left, right)])
+    return operate(function, left, right)
+
+
 def _operator(function: str) -> Callable[[Tile, Any], Tile]:
-    return lambda self, other: operate(function, self, other)
+    return lambda self, other: _binary(function, self, other)
 
 
 def _operators(function: str) -> tuple[Callable[[Tile, Any], Tile], Callable[[Tile, Any], Tile]]:
-    return _operator(function), lambda self, other: operate(function, other, self)
+    return _operator(function), lambda self, other: _binary(function, other, self)
 
 
 class Tile(Typed):
