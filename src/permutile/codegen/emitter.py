@@ -98,6 +98,9 @@ class Emitter(ABC):
     def _key(self, expr: s.Expr) -> object:
         return expr, self.item.text
 
+    def define(self, expr: s.Expr, value: Val) -> None:
+        self.b.memo[self._key(expr)] = value
+
     def scalar(self, expr: s.Expr) -> Val:
         if self._key(expr) not in self.b.memo:
             self.hoist([expr])
@@ -108,7 +111,7 @@ class Emitter(ABC):
         memo, read = self.b.memo, False
         for node in s.postorder(roots, lambda node: () if self._key(node) in memo else s.inputs(node)):
             if not node.axes and self._key(node) not in memo:
-                memo[self._key(node)] = self._evaluate(node)
+                self.define(node, self._evaluate(node))
                 read |= isinstance(node, s.Read) and not is_input(node.access.memory)
         if read:  # before any thread overwrites what another has yet to read
             self.synchronize()

@@ -1,5 +1,6 @@
 """Chooses a box that has a long contiguous run in every operand. A run may span many short axes."""
 
+import functools
 import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -63,7 +64,7 @@ def choose_tile(views: Sequence[View], target: Target) -> Shape:
     if max(view.nbytes for view in views) < FITTED_BYTES:
         # Choose for a far larger relative, whose kernel then serves every size.
         shape = tuple(extent if extent <= MAX_WHOLE_EXTENT // 8 else 1 << 40 for extent in shape)
-    return _best_box(shape, sides, _costs(target))
+    return _best_box(shape, tuple(sides), _costs(target))
 
 
 def choose_block(stage: s.Stage, target: Target) -> Shape:
@@ -72,14 +73,15 @@ def choose_block(stage: s.Stage, target: Target) -> Shape:
     costs = _costs(target)
     if stage.fold or stage.volume * max(x.itemsize for x in major) <= MAX_CROWDING * costs.roomy:
         return stage.box
-    return _best_box(stage.box, [Side(x.order, x.itemsize) for x in major], costs)
+    return _best_box(stage.box, tuple(Side(x.order, x.itemsize) for x in major), costs)
 
 
 def _costs(target: Target) -> Costs:
     return CUDA_COSTS if target.schedule == "cuda" else CPU_COSTS
 
 
-def _best_box(shape: Shape, sides: Sequence[Side], costs: Costs) -> Shape:
+@functools.lru_cache(maxsize=256)
+def _best_box(shape: Shape, sides: tuple[Side, ...], costs: Costs) -> Shape:
     return min(_boxes(shape, sides, costs), key=lambda box: _cost(shape, box, sides, costs))
 
 

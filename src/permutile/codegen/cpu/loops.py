@@ -4,11 +4,11 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
-from permutile.codegen.cpu.shapes import Micro, unroll, vector_lanes
+from permutile.codegen.cpu.shapes import Micro
 from permutile.codegen.emitter import Emitter
 from permutile.codegen.folds import Fold
 from permutile.codegen.microtile import Fence, MicroTile, room
-from permutile.codegen.pieces import Points, ceil_power, floor_power
+from permutile.codegen.pieces import Points, ceil_power
 from permutile.codegen.values import Val
 from permutile.lower import stages as s
 from permutile.view import Shape
@@ -56,16 +56,26 @@ def _within_limits(emitter: Emitter, stage: s.Stage, origin: Sequence[Val], exte
     )
 
 
-def map_loops(
-    emitter: Emitter, stage: s.Stage, micro: Micro, order: Shape, each_turn: Callable[[], None]
-) -> None:
+@contextmanager
+def _cells(counts: list[Val], extents: Shape, cell: Shape, axes: list[int]) -> Iterator[list[Val]]:
+    """Yields the origin of each micro-tile, cell by cell."""
+    with nest([count.b.i64(0) for count in counts], counts, cell, axes) as corner:
+        stops = [
+            start.b.minimum(start + size, count)
+            for start, size, count in zip(corner, cell, counts, strict=True)
+        ]
+        with nest(corner, stops, extents, [axis for axis in axes if cell[axis] > extents[axis]]) as origin:
+            yield origin
+
+
+def map_loops(emitter: Emitter, stage: s.Stage, micro: Micro, each_turn: Callable[[], None]) -> None:
     """A full body, and a masked one for micro-tiles that cross a limit."""
-    b, box, (extents, lanes) = emitter.b, stage.box, micro
+    b, box, (extents, lanes, cell, order) = emitter.b, stage.box, micro
     counts = clipped(emitter, stage.sink, box)
     # Doing points twice is cheaper than masking them, unless the stage reads what it writes.
     shifts = all(read.access.memory != stage.sink.memory for read in stage.reads)
     axes = [axis for axis in order if extents[axis] < box[axis]]
-    with nest([b.i64(0)] * len(box), counts, extents, axes) as origin:
+    with _cells(counts, extents, cell, axes) as origin:
         fits = []
         for axis in axes:
             if (
@@ -108,20 +118,9 @@ def _edge_loops(emitter: Emitter, stage: s.Stage, starts: list[Val], stops: list
         MicroTile(emitter, Points.box(tuple(steps)), origin, lanes, limited=True, fences=fences).run(stage)
 
 
-def fold_micro(emitter: Emitter, stage: s.Stage) -> Micro:
-    """A few vectors along one axis: the fastest that is long enough to fill them."""
-    box = stage.box
-    lanes = vector_lanes(emitter.b.target, stage.value.dtype.itemsize)
-    along = next((axis for axis in Fold.axes(stage)[0] if 2 * box[axis] >= lanes), box.index(max(box)))
-    extent = min(
-        lanes * unroll(stage), ceil_power(box[along]) if box[along] < lanes else floor_power(box[along])
-    )
-    return Micro(tuple(extent if axis == along else 1 for axis in range(len(box))), min(lanes, extent))
-
-
 def fold_loops(emitter: Emitter, stage: s.Stage, micro: Micro, each_turn: Callable[[], None]) -> None:
     """Every lane of the micro-tile has an accumulator; lanes of a reduced axis meet at the end."""
-    b, box, (extents, lanes), fold = emitter.b, stage.box, micro, Fold(emitter.b, stage)
+    b, box, (extents, lanes, _, _), fold = emitter.b, stage.box, micro, Fold(emitter.b, stage)
     points, along = Points.box(extents), extents.index(max(extents))
     held = [tuple(range(first, first + lanes)) for first in range(0, math.prod(extents), lanes)]
     stops = [b.i64(extent) for extent in box]

@@ -3,6 +3,8 @@
 import math
 from typing import NamedTuple
 
+from permutile.codegen.cpu.traffic import LINE
+from permutile.codegen.folds import Fold, reduces
 from permutile.codegen.network import Shuffler
 from permutile.codegen.pieces import ceil_power, floor_power
 from permutile.lower import orders
@@ -14,16 +16,20 @@ from permutile.view import Shape
 MAX_VECTORS = 24  # a network must fit the registers, or nearly
 MAX_SHUFFLES = 128  # compile time follows their number
 FORCE = None
+CELL = 64
 MAX_PIECES = 64  # loads or stores of one operand; a quarter as many if they are single elements
 MAX_WORK = 512  # operations on vectors, which bounds the code of a long expression
 UNROLL = 4  # vectors a turn when nothing is shuffled; enough to hide the loop and a reduction's latency
 MAX_UNROLLED_NODES = 24  # a longer expression hides them by itself
+LOAD_COST = 4  # against a store or a shuffle: a line that is loaded in parts may come from L2 each time
 TURN_COST = 8  # instructions that a micro-tile spends on loops and addresses
 
 
 class Micro(NamedTuple):
     extents: Shape
     lanes: int
+    cell: Shape  # micro-tiles are visited a cell at a time
+    order: Shape  # of the loops, innermost first
 
 
 def shuffler(target: Target, itemsize: int) -> Shuffler:
@@ -43,6 +49,22 @@ def unroll(stage: s.Stage) -> int:
 
 
 def choose_micro(stage: s.Stage, target: Target) -> Micro:
+    return _fold_micro(stage, target) if reduces(stage) else _map_micro(stage, target)
+
+
+def _fold_micro(stage: s.Stage, target: Target) -> Micro:
+    """A few vectors along one axis: the fastest that is long enough to fill them."""
+    box, order = stage.box, Fold.axes(stage)[0]
+    lanes = vector_lanes(target, stage.value.dtype.itemsize)
+    along = next((axis for axis in order if 2 * box[axis] >= lanes), box.index(max(box)))
+    extent = min(
+        lanes * unroll(stage), ceil_power(box[along]) if box[along] < lanes else floor_power(box[along])
+    )
+    extents = tuple(extent if axis == along else 1 for axis in range(len(box)))
+    return Micro(extents, min(lanes, extent), extents, order)
+
+
+def _map_micro(stage: s.Stage, target: Target) -> Micro:
     box, nodes = stage.box, s.varying(stage.value)
     moved = [node for node in nodes if isinstance(node, s.Reorder)]
     sizes = [node.dtype.itemsize for node in moved] or [max(x.itemsize for x in stage.accesses)]
@@ -65,7 +87,34 @@ def choose_micro(stage: s.Stage, target: Target) -> Micro:
         key=lambda extents: _cost(stage, len(nodes), accesses, extents, lanes, groups),
         default=(1,) * len(box),
     )
-    return Micro(FORCE or best, lanes)
+    best = FORCE or best
+    # Along a source's rows, which are then used whole and in the order in which they were fetched.
+    lead = (*guides, *accesses[1:], stage.sink)[0]
+    order = tuple(dict.fromkeys((*run_axes(lead, box)[0], *stage.sink.order, *range(len(box)))))
+    return Micro(best, lanes, _cell(stage, best), order)
+
+
+def _cell(stage: s.Stage, extents: Shape) -> Shape:
+    """Enough micro-tiles to finish each line of the sink while it is in L1."""
+    cell, run = list(extents), stage.sink.itemsize
+    for axis in stage.sink.order:
+        cell[axis] = min(stage.box[axis], extents[axis] * -(-CELL // (run * extents[axis])))
+        run *= cell[axis]
+        if run >= CELL:
+            break
+    return tuple(cell)
+
+
+def run_axes(access: s.Access, box: Shape) -> tuple[Shape, int]:
+    """The fastest axes, for as long as they skip no whole line, and the bytes that they span."""
+    axes, span = [], access.itemsize
+    for axis in access.order:
+        scale, word = access.strides[axis]
+        if word or abs(scale) > span + LINE:
+            break
+        axes.append(axis)
+        span += abs(scale) * (box[axis] - 1)
+    return tuple(axes), span
 
 
 def _candidates(box: Shape, sides: list[s.Access], runs: list[int]) -> list[Shape]:
@@ -109,7 +158,9 @@ def _cost(
     """Instructions a point, roughly, counting the points that shifting back at the edges does twice."""
     volume = math.prod(extents)
     pieces = [_piece_count(x, extents, lanes, loading=x is not stage.sink) for x in accesses]
-    instructions = TURN_COST + 2 * sum(pieces) + operations * math.ceil(volume / lanes)
+    instructions = (
+        TURN_COST + pieces[0] + LOAD_COST * sum(pieces[1:]) + operations * math.ceil(volume / lanes)
+    )
     excess = max(pieces) > MAX_PIECES * (1 if pieces[0] < volume else 1 / 4)
     shuffles = 0.0
     for guide, (width, segments) in groups:

@@ -1,30 +1,27 @@
-"""Keeps memory busy while a block is computed: prefetches the next block's rows and streams out the last one's.
+"""Keeps memory busy while a block is computed: prefetches the rows to come, and streams out the last block's.
 
 Both are queues of rows in scratch, which the stage's loops advance a few cache lines at a time. Row order is
 what DRAM and the hardware prefetchers want; the micro-tiles' own order would be up to twice as slow.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from permutile.codegen.builder import Builder
-from permutile.codegen.cpu import memory
+from permutile.codegen.cpu import masking
 from permutile.codegen.values import I64, PTR, U8, U64, Val
 
 LINE = 64
 _LINE_TYPE = U64.times(LINE // 8)
 
-# A queue is these words, then its rows.
-_NEXT, _END, _AT, _STOP, _SHIFT = range(0, 40, 8)
-HEADER = LINE
+# A queue is a header and then its rows. Rows from _NEXT to _END are due, and those on to _FILLED not yet. The
+# row in hand has lines left from _AT to _STOP, which lie _SHIFT bytes away in scratch.
+_NEXT, _END, _FILLED, _AT, _STOP, _SHIFT = range(0, 48, 8)
+_HEADER = LINE
 
-# A row to prefetch is its first and its end address.
-FETCH_ROW = 16
-# A row to drain adds its address in scratch, and the end of the row that last had its slot.
-_FIRST, _LAST, _SOURCE, _HELD_END = range(0, 32, 8)
-# That row's last bytes follow: its final, partial line is held back for the row that continues it.
-_HELD = 32
-DRAIN_ROW = _HELD + LINE
+# A row is its first and its end address. To be drained, it also has an address in scratch, and remembers the
+# row that last had its slot: that one's end and last bytes, whose partial line is held back for a continuation.
+_FIRST, _LAST, _SOURCE, _HELD_END, _HELD = range(0, 40, 8)
 
 
 def _get(address: Val) -> Val:
@@ -35,96 +32,124 @@ def _put(address: Val, value: Val) -> None:
     address.b.store(value.to(I64), address, 8)
 
 
-def prefetch(b: Builder, address: Val) -> None:
+def _prefetch(address: Val) -> None:
     """Into L2: a block is far larger than L1."""
-    b.call_void("llvm.prefetch.p0", address.to(PTR), b.i32(0), b.i32(2), b.i32(1))
+    b = address.b
+    b.call_void("llvm.prefetch.p0", address.to(PTR), b.i32(0), b.i32(HINT), b.i32(1))
+
+
+HINT = 3
 
 
 class Queue:
-    def __init__(self, address: Val, row_bytes: int) -> None:
-        self.b, self.address, self.row_bytes = address.b, address, row_bytes
+    row_bytes: int
 
-    def clear(self) -> None:
-        for field in (_NEXT, _END, _AT, _STOP):
-            _put(self.address + field, self.b.i64(0))
+    def __init__(self, address: Val) -> None:
+        self.b, self.address, self._first_row = address.b, address, address + _HEADER
 
-    @contextmanager
-    def refill(self) -> Iterator["Queue"]:
-        self.clear()
-        self._end = self.b.variable(self.address + HEADER)
-        yield self
-        _put(self.address + _NEXT, self.address + HEADER)
-        _put(self.address + _END, self._end.get())
+    @classmethod
+    def nbytes(cls, rows: int) -> int:
+        return _HEADER + rows * cls.row_bytes
+
+    def start(self) -> None:
+        self._set(self._first_row, self._first_row)
+
+    def _set(self, end: Val, filled: Val) -> None:
+        zero = self.b.i64(0)
+        for field, value in {
+            _NEXT: self._first_row,
+            _END: end,
+            _FILLED: filled,
+            _AT: zero,
+            _STOP: zero,
+        }.items():
+            _put(self.address + field, value)
 
     def _append(self, first: Val, nbytes: Val) -> Val:
-        row = self._end.get()
+        row = _get(self.address + _FILLED).to(PTR)
         _put(row + _FIRST, first)
         _put(row + _LAST, first + nbytes)
-        self._end.set(row + self.row_bytes)
+        _put(self.address + _FILLED, row + self.row_bytes)
         return row
 
-    def _function(self, name: str) -> Builder | None:
-        """Starts `name(queue, bytes)`, unless the module has it."""
-        module = self.b.module
-        return (
-            None
-            if name in module.functions
-            else module.function(name, [PTR, I64], prefix="internal", attributes="noinline")
-        )
-
-
-@contextmanager
-def _lines(b: Builder, row_bytes: int, begin_row: "object") -> Iterator[Val]:
-    """Yields the address of each line that the function's budget covers."""
-    queue, budget = b.arguments[0], b.variable(b.arguments[1])
-    at, stop = b.variable(_get(queue + _AT)), b.variable(_get(queue + _STOP))
-    with b.repeat() as done:
-        with b.when(at.get() >= stop.get()):
-            row = _get(queue + _NEXT)
-            b.leave_if(row.eq(_get(queue + _END)), done)
-            _put(queue + _NEXT, row + row_bytes)
-            first, last = begin_row(row.to(PTR))  # type: ignore[operator]
-            at.set(first)
-            stop.set(last)
-        start = at.get()
-        count = b.minimum(stop.get() - start, budget.get())
-        with b.loop(start, start + count, LINE) as line:
-            yield line
-        at.set(start + count)
-        budget.set(budget.get() - count)
-        b.leave_if(budget.get() <= 0, done)
-    _put(queue + _AT, at.get())
-    _put(queue + _STOP, stop.get())
-    b.ret()
+    def _advance(
+        self, nbytes: int, begin_row: Callable[[Val], tuple[Val, Val]], do_line: Callable[[Val], None]
+    ) -> None:
+        """Calls a function of the module, which is emitted at its first use."""
+        name, module = type(self).__name__.lower(), self.b.module
+        if name not in module.functions:
+            b = module.function(name, [PTR, I64], prefix="internal", attributes="noinline")
+            queue, budget = b.arguments[0], b.variable(b.arguments[1])
+            at, stop = b.variable(_get(queue + _AT)), b.variable(_get(queue + _STOP))
+            with b.repeat() as done:
+                with b.when(at.get() >= stop.get()):
+                    row = _get(queue + _NEXT)
+                    b.leave_if(row.eq(_get(queue + _END)), done)
+                    _put(queue + _NEXT, row + self.row_bytes)
+                    for variable, value in zip((at, stop), begin_row(row.to(PTR)), strict=True):
+                        variable.set(value)
+                start = at.get()
+                count = b.minimum(stop.get() - start, budget.get())
+                with b.loop(start, start + count, LINE) as line:
+                    do_line(line)
+                at.set(start + count)
+                budget.set(budget.get() - count)
+                b.leave_if(budget.get() <= 0, done)
+            _put(queue + _AT, at.get())
+            _put(queue + _STOP, stop.get())
+            b.ret()
+        self.b.call_void(name, self.address, self.b.i64(nbytes))
 
 
 class Fetch(Queue):
-    def __init__(self, address: Val) -> None:
-        super().__init__(address, FETCH_ROW)
+    row_bytes = 16
+
+    @contextmanager
+    def refill(self, lead: int) -> Iterator[None]:
+        """Of the rows added inside, the first `lead` are due now, and the rest at the next refill."""
+        b, start = self.b, _get(self.address + _END)
+        waiting = _get(self.address + _FILLED) - start
+        with b.loop(0, waiting, self.row_bytes) as offset:
+            b.store(b.load(U64.times(2), (start + offset).to(PTR)), self._first_row + offset)
+        self._set(self._first_row, self._first_row + waiting)
+        yield
+        due = (self._first_row + waiting + lead * self.row_bytes).to(I64)
+        _put(self.address + _END, b.minimum(due, _get(self.address + _FILLED)))
 
     def add(self, first: Val, nbytes: Val) -> None:
         self._append(first, nbytes)
 
     def advance(self, nbytes: int) -> None:
-        if b := self._function("fetch"):
-            with _lines(
-                b, FETCH_ROW, lambda row: (_get(row + _FIRST) & -LINE, _get(row + _LAST) + (LINE - 1) & -LINE)
-            ) as line:
-                prefetch(b, line)
-        self.b.call_void("fetch", self.address, self.b.i64(nbytes))
+        self._advance(
+            nbytes, lambda row: (_get(row + _FIRST) & -LINE, _line_after(_get(row + _LAST))), _prefetch
+        )
 
 
 class Drain(Queue):
     """Rows in scratch need a spare line before them."""
 
+    row_bytes = _HELD + LINE
+
     def __init__(self, address: Val, rows: int) -> None:
-        super().__init__(address, DRAIN_ROW)
-        self.rows = rows
+        super().__init__(address)
+        self._rows = rows
+
+    @contextmanager
+    def _slots(self) -> Iterator[Val]:
+        with self.b.loop(0, self._rows * self.row_bytes, self.row_bytes) as offset:
+            yield self._first_row + offset
 
     def start(self) -> None:
-        self.clear()
-        with self.b.loop(0, self.rows * DRAIN_ROW, DRAIN_ROW) as row:
-            _put(self.address + HEADER + row + _HELD_END, self.b.i64(0))
+        super().start()
+        with self._slots() as row:
+            _put(row + _HELD_END, self.b.i64(0))
+
+    @contextmanager
+    def refill(self) -> Iterator[None]:
+        self.advance()
+        self._set(self._first_row, self._first_row)
+        yield
+        _put(self.address + _END, _get(self.address + _FILLED))
 
     def add(self, first: Val, nbytes: Val, source: Val) -> None:
         b, row = self.b, self._append(first, nbytes)
@@ -133,19 +158,25 @@ class Drain(Queue):
         with b.when(held_end.ne(first.to(I64))):  # two partial lines will need their old contents
             for edge in (held_end, first.to(I64)):
                 with b.when((edge & (LINE - 1)).ne(0)):
-                    prefetch(b, edge)
+                    _prefetch(edge)
 
     def advance(self, nbytes: int = 1 << 62) -> None:
-        if b := self._function("drain"):
-            with _lines(b, DRAIN_ROW, _begin_drain) as line:
-                value = b.load(_LINE_TYPE, (line + _get(b.arguments[0] + _SHIFT)).to(PTR))
-                b.store(value, line.to(PTR), LINE, streaming=True)
-        self.b.call_void("drain", self.address, self.b.i64(nbytes))
+        self._advance(nbytes, _begin_drain, _stream)
 
     def finish(self) -> None:
         self.advance()
-        with self.b.loop(0, self.rows * DRAIN_ROW, DRAIN_ROW) as row:
-            _release(self.address + HEADER + row)
+        with self._slots() as row:
+            _release(row)
+
+
+def _line_after(address: Val) -> Val:
+    return address + (LINE - 1) & -LINE
+
+
+def _stream(line: Val) -> None:
+    b = line.b
+    value = b.load(_LINE_TYPE, (line + _get(b.arguments[0] + _SHIFT)).to(PTR))
+    b.store(value, line.to(PTR), LINE, streaming=True)
 
 
 def _begin_drain(row: Val) -> tuple[Val, Val]:
@@ -161,7 +192,7 @@ def _begin_drain(row: Val) -> tuple[Val, Val]:
 
     def fresh() -> None:
         _release(row)
-        start.set(first + (LINE - 1) & -LINE)
+        start.set(_line_after(first))
         _store_part(first, b.minimum(start.get(), last), shift)
 
     b.either(_get(row + _HELD_END).eq(first), continued, fresh)
@@ -178,19 +209,26 @@ def _release(row: Val) -> None:
 
 def _store_part(first: Val, last: Val, shift: Val) -> None:
     """Writes bytes within one line, from `shift` bytes away."""
-    b = first.b
-    with b.when(first < last):
-        if "avx512" in b.target.abilities:
-            # On the line's boundary: a masked store that reaches into a line just streamed is very slow.
-            line = first & -LINE
-            lanes = b.vector(U8, range(LINE))
-            mask = (lanes >= (first - line).to(U8)) & (lanes < (last - line).to(U8))
-            memory.store(b, memory.load(b, U8.times(LINE), (line + shift).to(PTR), mask), line.to(PTR), mask)
-            return
+    module = first.b.module
+    if "store_part" not in module.functions:
+        _emit_store_part(module.function("store_part", [I64] * 3, prefix="internal", attributes="noinline"))
+    with first.b.when(first < last):
+        first.b.call_void("store_part", first, last, shift)
 
-        def copy(width: int) -> None:
-            with b.loop(first, last, width) as start:
-                at = b.minimum(start, last - width)
-                b.store(b.load(U8.times(width), (at + shift).to(PTR)), at.to(PTR))
 
+def _emit_store_part(b: Builder) -> None:
+    first, last, shift = b.arguments
+
+    def copy(width: int) -> None:
+        with b.loop(first, last, width) as start:
+            at = b.minimum(start, last - width)
+            b.store(b.load(U8.times(width), (at + shift).to(PTR)), at.to(PTR))
+
+    if "avx512" in b.target.abilities:
+        # On the line's boundary: a masked store that reaches into a line just streamed is very slow.
+        line, lanes = first & -LINE, b.vector(U8, range(LINE))
+        mask = (lanes >= (first - line).to(U8)) & (lanes < (last - line).to(U8))
+        masking.store(b, masking.load(b, U8.times(LINE), (line + shift).to(PTR), mask), line.to(PTR), mask)
+    else:
         b.either(last - first >= 8, lambda: copy(8), lambda: copy(1))
+    b.ret()

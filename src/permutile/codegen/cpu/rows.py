@@ -1,4 +1,4 @@
-"""Plans a streaming kernel's traffic: which rows are prefetched, which leave through scratch, and at what pace."""
+"""A stage's accesses as rows of memory, and the loops that put those rows in a queue."""
 
 import math
 from collections.abc import Iterator
@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from permutile.codegen.cpu import traffic
 from permutile.codegen.cpu.loops import clipped, nest
+from permutile.codegen.cpu.shapes import run_axes
 from permutile.codegen.cpu.traffic import LINE
 from permutile.codegen.emitter import Emitter
 from permutile.codegen.microtile import room, weighted
@@ -14,11 +15,10 @@ from permutile.codegen.values import I64, Val
 from permutile.ir.nodes import Array
 from permutile.lower import orders
 from permutile.lower import stages as s
-from permutile.lower.layouts import SMALL_STRIDE, contiguous_axes
+from permutile.lower.layouts import contiguous_axes
 from permutile.view import Shape
 
 MIN_DRAINED_RUN = 2 * LINE  # a shorter row may hold no whole line
-MAX_FETCHED_BYTES = 512 * 1024  # more would leave L2 before it is used
 MAX_ROWS = 4096  # bounds the queues
 
 
@@ -27,12 +27,9 @@ class Rows(NamedTuple):
 
     access: s.Access
     box: Shape
-    run_axes: Shape
+    run_axes: Shape  # fastest first, as are the next
+    row_axes: Shape
     run_bytes: int
-
-    @property
-    def row_axes(self) -> Shape:
-        return self.access.order[len(self.run_axes) :]
 
     @property
     def count(self) -> int:  # type: ignore[override]
@@ -44,28 +41,22 @@ class Rows(NamedTuple):
         return self.count * (self.run_bytes + LINE)
 
 
-def fetched_rows(access: s.Access, box: Shape) -> Rows | None:
-    """For a load worth prefetching, and whose place in the next item is known ahead."""
+def fetched_rows(access: s.Access, box: Shape, order: Shape) -> Rows | None:
+    """For a load worth prefetching, and whose place in the next item is known ahead. Rows come in `order`."""
     if not isinstance(access.memory, Array) or not orders.is_major(access, box):
         return None
     if any(isinstance(node, s.Local | s.Read | s.Pick) for node in s.postorder(access.scalars)):
         return None
-    axes, span = [], access.itemsize
-    for axis in access.order:
-        scale, word = access.strides[axis]
-        if word or abs(scale) > max(span + LINE, SMALL_STRIDE * access.itemsize):
-            break
-        axes.append(axis)
-        span += abs(scale) * (box[axis] - 1)
-    rows = Rows(access, box, tuple(axes), span)
-    return rows if rows.count <= MAX_ROWS and rows.line_bytes <= MAX_FETCHED_BYTES else None
+    axes, span = run_axes(access, box)
+    rows = Rows(access, box, axes, tuple(a for a in order if a in access.order[len(axes) :]), span)
+    return rows if rows.count <= MAX_ROWS else None
 
 
 def drained_rows(stage: s.Stage) -> Rows | None:
     if not stage.final or len(stage.sink.order) < len(stage.box):
         return None
     axes, elements = contiguous_axes(stage.sink, stage.box)
-    rows = Rows(stage.sink, stage.box, axes, elements * stage.sink.itemsize)
+    rows = Rows(stage.sink, stage.box, axes, stage.sink.order[len(axes) :], elements * stage.sink.itemsize)
     return rows if rows.run_bytes >= MIN_DRAINED_RUN and rows.count <= MAX_ROWS else None
 
 
