@@ -19,7 +19,7 @@ def generate(variant: Variant, intrinsics: type[Intrinsics] = Intrinsics) -> tup
     s.replace_stages(body, lambda stage: [orders.with_reorders(stage)])
     module = Module(target)
     if target.schedule == "cuda":
-        schedule = cuda_kernel(module, variant, body, parts, buffer_bytes, intrinsics)
+        schedule = cuda_kernel(module, variant, body, parts.number, buffer_bytes, intrinsics)
     else:
         schedule = cpu_kernel(module, variant, body, parts, buffer_bytes)
     return str(module), schedule

@@ -3,9 +3,11 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from permutile.dtypes import BOOL, INT64
 from permutile.lower import stages as s
+from permutile.lower.layouts import contiguous_axes
 from permutile.view import Shape
 
 
@@ -127,10 +129,15 @@ def part_of(stage: s.Stage, block: Shape, number: s.Expr) -> s.Stage:
     )
 
 
-def divide(body: list[s.Statement], block_of: Callable[[s.Stage], Shape], *, spread: bool) -> int:
-    """Cuts each stage into blocks. With `spread` each block is an item, and the items per tile are returned;
-    otherwise the stage loops over its blocks.
-    """
+class Parts(NamedTuple):
+    """The items of one tile."""
+
+    number: int
+    continue_rows: bool  # each goes on with the last one's rows; otherwise it is the next tile that does
+
+
+def divide(body: list[s.Statement], block_of: Callable[[s.Stage], Shape], *, spread: bool) -> Parts:
+    """Cuts each stage into blocks. With `spread` each is an item; otherwise the stage loops over them."""
     blocks = {stage: block_of(stage) for stage in s.stages(body)}
     counts = {stage: part_count(stage.box, block) for stage, block in blocks.items()}
     parts = max(counts.values(), default=1) if spread else 1
@@ -146,4 +153,7 @@ def divide(body: list[s.Statement], block_of: Callable[[s.Stage], Shape], *, spr
         return [s.Loop(counter, s.integer(0), s.integer(count), s.integer(1), [part])]
 
     s.replace_stages(body, replacement)
-    return parts
+    cut = (
+        block[axis] < x.box[axis] for x, block in blocks.items() for axis in contiguous_axes(x.sink, x.box)[0]
+    )
+    return Parts(parts, any(cut))

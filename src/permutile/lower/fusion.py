@@ -5,7 +5,7 @@ from collections.abc import Generator
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from permutile.dtypes import INT64
+from permutile.dtypes import BOOL, INT64
 from permutile.ir import nodes
 from permutile.lower import affine
 from permutile.lower import stages as s
@@ -15,8 +15,10 @@ from permutile.view import Shape
 
 BUFFER_ALIGNMENT = 64  # a cache line, and a multiple of every vector
 
-# Past this many nodes, an expression reads its operands at too many indices to be worth fusing.
+# A value that one expression needs at more indices than this is computed once, into a buffer.
 MAX_GROWTH = 16
+# Every lane of an interleaving computes all of its parts.
+MAX_INTERLEAVED = 4
 
 _Lane: TypeAlias = tuple[nodes.Value, Index]
 
@@ -42,6 +44,17 @@ def buffer_access(buffer: s.Buffer, itemsize: int, flat: Affine) -> s.Access:
     return s.Access(
         buffer, itemsize, s.integer(start), strides, (), BUFFER_ALIGNMENT, start % BUFFER_ALIGNMENT
     )
+
+
+def _coordinate(lane: Affine) -> s.Expr:
+    return (
+        s.plus(s.Coordinate(INT64, lane.weights), lane.start) if any(lane.weights) else s.integer(lane.start)
+    )
+
+
+def _interleaves(value: nodes.Concatenate) -> bool:
+    """A stage for each part would store single elements, so such lanes choose among the parts instead."""
+    return value.axis == len(value.shape) - 1 and len(value.parts) == value.shape[-1] <= MAX_INTERLEAVED
 
 
 class Fuser:
@@ -114,16 +127,24 @@ class Fuser:
                 if digits is None:
                     raise Keep(value.source)
                 return (yield value.source, digits)
+            case nodes.Concatenate() if _interleaves(value) and any(index[-1].weights):
+                position, parts = _coordinate(index[-1]), []
+                for part in value.parts:
+                    parts.append((yield part, (*index[:-1], affine.zero(box))))
+                chosen = parts.pop()
+                for number, other in enumerate(parts):
+                    here = s.Compute(BOOL, "equal", operands=(position, s.integer(number)))
+                    chosen = s.Compute(value.dtype, "where", operands=(here, other, chosen))
+                return chosen
             case nodes.Concatenate():
                 axis = value.axis
                 try:
-                    part, lane = affine.locate(index[axis], [part.shape[axis] for part in value.parts], box)
+                    number, lane = affine.locate(index[axis], [part.shape[axis] for part in value.parts], box)
                 except affine.Cut as cut:
                     raise CutAt(value, cut) from None
-                return (yield value.parts[part], (*index[:axis], lane, *index[axis + 1 :]))
+                return (yield value.parts[number], (*index[:axis], lane, *index[axis + 1 :]))
             case nodes.Iota():
-                start, weights = index[value.axis]
-                return s.plus(s.Coordinate(INT64, weights), start) if any(weights) else s.integer(start)
+                return _coordinate(index[value.axis])
             case nodes.Load():
                 if value.array.tile_shape is not None:
                     self.output_reads.append((value, index))

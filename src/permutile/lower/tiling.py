@@ -20,13 +20,17 @@ class Costs(NamedTuple):
     box: float
     roomy: int  # the bytes of its widest operand that fit the cache, or shared memory, with ease
     crowding: float  # the share of time lost each time it grows by that much more
+    most: int
 
 
 # Two blocks of source and two of scratch stay in L2.
-CPU_COSTS = Costs(source_run=64, target_run=32, skewed_run=32, box=512, roomy=64 << 10, crowding=0.04)
+CPU_COSTS = Costs(
+    source_run=96, target_run=32, skewed_run=32, box=128, roomy=16 << 10, crowding=0.018, most=144 << 10
+)
 # Four blocks of 512 threads share a multiprocessor, and together they hide the latency of DRAM.
-CUDA_COSTS = Costs(source_run=28, target_run=22, skewed_run=40, box=640, roomy=12 << 10, crowding=0.14)
-MAX_CROWDING = 2.5  # no box is more than this many times `roomy`
+CUDA_COSTS = Costs(
+    source_run=28, target_run=22, skewed_run=40, box=640, roomy=12 << 10, crowding=0.14, most=30 << 10
+)
 
 # Past this many bytes, a launch's output will have left the CPU's caches before anyone reads it.
 STREAMING_BYTES = 16 << 20
@@ -71,7 +75,7 @@ def choose_block(stage: s.Stage, target: Target) -> Shape:
     """The part of a stage that is worked on at once: all of it, unless no tile that we choose is as large."""
     major = [x for x in stage.accesses if x is stage.sink or orders.is_major(x, stage.box)]
     costs = _costs(target)
-    if stage.fold or stage.volume * max(x.itemsize for x in major) <= MAX_CROWDING * costs.roomy:
+    if stage.fold or stage.volume * max(x.itemsize for x in major) <= costs.most:
         return stage.box
     return _best_box(stage.box, tuple(Side(x.order, x.itemsize) for x in major), costs)
 
@@ -87,7 +91,7 @@ def _best_box(shape: Shape, sides: tuple[Side, ...], costs: Costs) -> Shape:
 
 def _boxes(shape: Shape, sides: Sequence[Side], costs: Costs) -> list[Shape]:
     """For each length of the target's run, each length of the sources' that still fits. The target is first."""
-    most = max(1, int(MAX_CROWDING * costs.roomy) // max(side.itemsize for side in sides))
+    most = max(1, costs.most // max(side.itemsize for side in sides))
     target, *sources = (list(_runs(shape, side, most)) for side in sides)
     joint = [tuple(map(max, *boxes, boxes[0])) for boxes in zip(*sources, strict=True)] or target[:1]
     found: dict[Shape, None] = {}

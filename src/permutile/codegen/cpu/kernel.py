@@ -9,22 +9,23 @@ from permutile.codegen.network import Shuffler
 from permutile.codegen.values import I32, I64, PTR, U64, Type, Val
 from permutile.ir.nodes import Array
 from permutile.lower import stages as s
+from permutile.lower.boxes import Parts
 from permutile.lower.launch import ENTRY, Schedule
 from permutile.lower.variant import Variant
 
 
 def cpu_kernel(
-    module: Module, variant: Variant, body: list[s.Statement], parts: int, buffer_bytes: int
+    module: Module, variant: Variant, body: list[s.Statement], parts: Parts, buffer_bytes: int
 ) -> Schedule:
     stages, target = s.stages(body), module.target
-    micros = {stage: shapes.choose_micro(stage, target) for stage in stages}
+    micros = {stage: shapes.choose_micro(stage, target, variant.streaming) for stage in stages}
     emitter = _CpuEmitter(module, variant, body, micros, buffer_bytes)
     emitter.emit(body, parts)
     shuffled = any(isinstance(node, s.Reorder) for stage in stages for node in s.varying(stage.value))
     strategy = "reduce" if any(map(reduces, stages)) else "shuffle" if shuffled else "copy"
     strategy += ", streamed" if emitter.pipeline.sinks else ""
     widest = max((micro.lanes * stage.sink.itemsize for stage, micro in micros.items()), default=0)
-    return Schedule(parts, 1, emitter.pipeline.end, min(widest, target.vector_bytes), strategy)
+    return Schedule(parts.number, 1, emitter.pipeline.end, min(widest, target.vector_bytes), strategy)
 
 
 class _CpuEmitter(Emitter):
@@ -63,12 +64,15 @@ class _CpuEmitter(Emitter):
     def synchronize(self) -> None:
         """One thread runs the whole block."""
 
-    def emit(self, body: list[s.Statement], parts: int) -> None:
+    def emit(self, body: list[s.Statement], parts: Parts) -> None:
         """An item's place is an odometer, which spares a division an axis."""
         b = self.b
         first, stop = b.arguments[2:]
-        counts: dict[int | None, Val] = {None: b.i64(parts)} if parts > 1 else {}
-        counts |= {axis: self.layout_word("grid", 0, axis) for axis in self.variant.block_order}
+        grid = [(axis, self.layout_word("grid", 0, axis)) for axis in self.variant.block_order]
+        own = [(None, b.i64(parts.number))] if parts.number > 1 else []
+        counts: dict[int | None, Val] = dict(
+            [*own, *grid] if parts.continue_rows else [*grid[:1], *own, *grid[1:]]
+        )
         digits, rest = {}, first.to(U64)
         for axis, count in counts.items():
             digits[axis], rest = b.variable((rest % count.to(U64)).to(I64)), rest // count.to(U64)

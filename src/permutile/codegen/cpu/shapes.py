@@ -15,13 +15,11 @@ from permutile.view import Shape
 
 MAX_VECTORS = 24  # a network must fit the registers, or nearly
 MAX_SHUFFLES = 128  # compile time follows their number
-FORCE = None
-CELL = 64
 MAX_PIECES = 64  # loads or stores of one operand; a quarter as many if they are single elements
 MAX_WORK = 512  # operations on vectors, which bounds the code of a long expression
 UNROLL = 4  # vectors a turn when nothing is shuffled; enough to hide the loop and a reduction's latency
 MAX_UNROLLED_NODES = 24  # a longer expression hides them by itself
-LOAD_COST = 4  # against a store or a shuffle: a line that is loaded in parts may come from L2 each time
+LEAD_COST = 4  # of an access to the leading operand, whose lines may come from L2 each time they are touched
 TURN_COST = 8  # instructions that a micro-tile spends on loops and addresses
 
 
@@ -48,8 +46,8 @@ def unroll(stage: s.Stage) -> int:
     return UNROLL if len(s.varying(stage.value)) <= MAX_UNROLLED_NODES else 1
 
 
-def choose_micro(stage: s.Stage, target: Target) -> Micro:
-    return _fold_micro(stage, target) if reduces(stage) else _map_micro(stage, target)
+def choose_micro(stage: s.Stage, target: Target, streaming: bool) -> Micro:
+    return _fold_micro(stage, target) if reduces(stage) else _map_micro(stage, target, streaming)
 
 
 def _fold_micro(stage: s.Stage, target: Target) -> Micro:
@@ -64,7 +62,12 @@ def _fold_micro(stage: s.Stage, target: Target) -> Micro:
     return Micro(extents, min(lanes, extent), extents, order)
 
 
-def _map_micro(stage: s.Stage, target: Target) -> Micro:
+def _map_micro(stage: s.Stage, target: Target, streaming: bool) -> Micro:
+    """One operand leads: the loops follow its rows, and take its lines whole.
+
+    In a stream that is a source, whose rows are fetched in order while the sink's wait in scratch. Otherwise it
+    is the sink, since a store that misses L1 holds up every later one.
+    """
     box, nodes = stage.box, s.varying(stage.value)
     moved = [node for node in nodes if isinstance(node, s.Reorder)]
     sizes = [node.dtype.itemsize for node in moved] or [max(x.itemsize for x in stage.accesses)]
@@ -82,25 +85,25 @@ def _map_micro(stage: s.Stage, target: Target) -> Micro:
     )
     groups = [(node.guide, shuffler(target, node.dtype.itemsize)) for node in moved]
     accesses = [access for access in stage.accesses if access is stage.sink or orders.is_major(access, box)]
-    best = min(
-        candidates,
-        key=lambda extents: _cost(stage, len(nodes), accesses, extents, lanes, groups),
-        default=(1,) * len(box),
-    )
-    best = FORCE or best
-    # Along a source's rows, which are then used whole and in the order in which they were fetched.
-    lead = (*guides, *accesses[1:], stage.sink)[0]
-    order = tuple(dict.fromkeys((*run_axes(lead, box)[0], *stage.sink.order, *range(len(box)))))
-    return Micro(best, lanes, _cell(stage, best), order)
+    sides = [*guides, *accesses[1:], stage.sink]
+    lead, other = (sides[0], stage.sink) if streaming else (stage.sink, sides[0])
+    weights = [LEAD_COST if (access is stage.sink) == (lead is stage.sink) else 1 for access in accesses]
+
+    def cost(extents: Shape) -> float:
+        return _cost(stage, len(nodes), list(zip(accesses, weights, strict=True)), extents, lanes, groups)
+
+    best = min(candidates, key=cost, default=(1,) * len(box))
+    order = tuple(dict.fromkeys((*run_axes(lead, box)[0], *other.order, *stage.sink.order, *range(len(box)))))
+    return Micro(best, lanes, _cell(other, box, best), order)
 
 
-def _cell(stage: s.Stage, extents: Shape) -> Shape:
-    """Enough micro-tiles to finish each line of the sink while it is in L1."""
-    cell, run = list(extents), stage.sink.itemsize
-    for axis in stage.sink.order:
-        cell[axis] = min(stage.box[axis], extents[axis] * -(-CELL // (run * extents[axis])))
+def _cell(access: s.Access, box: Shape, extents: Shape) -> Shape:
+    """Enough micro-tiles to finish each line of this access while it is in L1."""
+    cell, run = list(extents), access.itemsize
+    for axis in access.order:
+        cell[axis] = min(box[axis], extents[axis] * -(-LINE // (run * extents[axis])))
         run *= cell[axis]
-        if run >= CELL:
+        if run >= LINE:
             break
     return tuple(cell)
 
@@ -150,16 +153,18 @@ def _piece_count(access: s.Access, extents: Shape, lanes: int, *, loading: bool)
 def _cost(
     stage: s.Stage,
     operations: int,
-    accesses: list[s.Access],
+    accesses: list[tuple[s.Access, int]],
     extents: Shape,
     lanes: int,
     groups: list[tuple[s.Access, Shuffler]],
 ) -> float:
     """Instructions a point, roughly, counting the points that shifting back at the edges does twice."""
     volume = math.prod(extents)
-    pieces = [_piece_count(x, extents, lanes, loading=x is not stage.sink) for x in accesses]
+    pieces = [_piece_count(x, extents, lanes, loading=x is not stage.sink) for x, _ in accesses]
     instructions = (
-        TURN_COST + pieces[0] + LOAD_COST * sum(pieces[1:]) + operations * math.ceil(volume / lanes)
+        TURN_COST
+        + sum(n * weight for n, (_, weight) in zip(pieces, accesses, strict=True))
+        + operations * math.ceil(volume / lanes)
     )
     excess = max(pieces) > MAX_PIECES * (1 if pieces[0] < volume else 1 / 4)
     shuffles = 0.0

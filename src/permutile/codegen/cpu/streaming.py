@@ -18,8 +18,7 @@ from permutile.lower import stages as s
 MAX_FETCHED_BYTES = 512 * 1024  # more would leave L2 before it is used
 MAX_DRAINED_SCRATCH = 1 << 20  # leaves room for buffers and queues within 2 MiB a thread
 TRAFFIC_STEP = 1024  # bytes between two advances of a queue: worth a call, yet within the core's miss buffers
-LEAD = 2
-LEAD_BYTES = 16384
+LEAD_BYTES = 16 * 1024  # fetched beyond the strip of rows in use, at the least; covers the latency of DRAM
 
 
 class _Source(NamedTuple):
@@ -86,7 +85,7 @@ class Pipeline:
             for k, axis in enumerate(rows.row_axes):
                 if micro.cell[axis] > 1:
                     strip = micro.cell[axis] * math.prod(rows.box[inner] for inner in rows.row_axes[:k])
-            lead = min(lead, max(int(LEAD * strip), strip + LEAD_BYTES // rows.run_bytes))
+            lead = min(lead, max(2 * strip, strip + LEAD_BYTES // rows.run_bytes))
         queue = Fetch(self.emitter.buffer(self._reserve(Fetch.nbytes(2 * rows.count))))
         self.sources[key] = _Source(rows, queue, lead)
 

@@ -33,12 +33,9 @@ def _put(address: Val, value: Val) -> None:
 
 
 def _prefetch(address: Val) -> None:
-    """Into L2: a block is far larger than L1."""
     b = address.b
-    b.call_void("llvm.prefetch.p0", address.to(PTR), b.i32(0), b.i32(HINT), b.i32(1))
-
-
-HINT = 3
+    reading, into_every_cache, data = b.i32(0), b.i32(3), b.i32(1)
+    b.call_void("llvm.prefetch.p0", address.to(PTR), reading, into_every_cache, data)
 
 
 class Queue:
