@@ -21,6 +21,7 @@ from permutile.layout.move import check_cast
 from permutile.layout.results import Result, destination
 from permutile.layout.tasks import CALLS_KEPT, Step, Task, kernel_arguments, prepare_launch, rebased
 from permutile.layout.warm import Call, replay
+from permutile.lower.launch import Hints
 from permutile.lower.tiling import choose_tile
 from permutile.runtime.caches import Bounded
 from permutile.targets import Target
@@ -29,13 +30,17 @@ from permutile.view import View
 # Each word of a value is an argument of the kernel. A longer element is filled a part at a time.
 MOST_WORDS = 16
 
+# The system zeroes a new page at its first touch, which leaves it in the cache: streaming would evict it.
+_NEW_MEMORY = Hints(streaming=False)
+
 _INT64_RANGE = range(-(2**63), 2**63)
 
 
 class _Fill(Task):
     """Its one scalar is the caller's value, of any type."""
 
-    key = "fill"
+    def __init__(self, hints: Hints | None) -> None:
+        self.hints, self.key = hints, ("fill", hints)
 
     def prepare(self, views: Sequence[View], target: Target) -> Step:
         (output,) = simplify(views)
@@ -59,7 +64,7 @@ class _Fill(Task):
             tile = choose_tile([part], target)
         else:
             tile = (*choose_tile([part], target)[:-1], count)
-        launch = prepare_launch(kernels.fill, [Output(part, tile), *np.zeros(count, part.dtype)])
+        launch = prepare_launch(kernels.fill, [Output(part, tile), *np.zeros(count, part.dtype)], self.hints)
         return rebased(launch, given, {0: part})
 
 
@@ -70,10 +75,11 @@ class _Count(Task):
         self.dtype, self.key = dtype, ("arange", dtype)
 
     def prepare(self, views: Sequence[View], target: Target) -> Step:
-        return prepare_launch(kernels.arange, [*kernel_arguments(views, target), *np.zeros(2, self.dtype)])
+        arguments = [*kernel_arguments(views, target), *np.zeros(2, self.dtype)]
+        return prepare_launch(kernels.arange, arguments, _NEW_MEMORY)
 
 
-_FILL = _Fill()
+_FILL, _FILL_NEW = _Fill(None), _Fill(_NEW_MEMORY)
 
 
 def fill(out: Any, value: Any) -> Any:
@@ -110,7 +116,7 @@ def _filled(result: Result, value: Any) -> Any:
     if (done := replay(request, (), None, (value,))) is not None:
         return done
     element_bytes(value, result.dtype)
-    return execute(_FILL, destination(result, None), (), Call(request, ()), (value,))
+    return execute(_FILL_NEW, destination(result, None), (), Call(request, ()), (value,))
 
 
 def arange(start: Any, stop: Any, step: Any, dtype: Any, like: Any, device: Any) -> Any:
