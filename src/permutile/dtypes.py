@@ -1,4 +1,4 @@
-"""Element types. A dtype is NumPy's object everywhere; `ml_dtypes` loads only when one of its types is met."""
+"""Element types. A dtype is NumPy's object everywhere; `ml_dtypes` loads when one of its types is met."""
 
 from typing import Any, Literal, TypeAlias
 

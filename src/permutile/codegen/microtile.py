@@ -99,6 +99,14 @@ class MicroTile:
         groups = network.pack([len(piece.points) for piece in found], self.lanes)
         return [tuple(point for k in group for point in found[k].points) for group in groups]
 
+    def addresses(self, access: s.Access) -> list[tuple[Val, Val]]:
+        """Where each piece that a load would touch starts, and whether it is inside."""
+        fences, found = (
+            self._fences(access),
+            self._pieces(access, [tuple(range(len(self.points)))], loading=True)[1],
+        )
+        return [(self._address(access, piece), self.inside(fences, piece.points)) for piece in found]
+
     def _read(self, read: s.Read, wanted: Sequence[Lanes]) -> list[Val]:
         access, element, fences = read.access, storage(read.dtype), self._fences(read.access)
         keys, found = self._pieces(access, wanted, loading=True)

@@ -56,10 +56,7 @@ def rearrange(b: Builder, sources: Sequence[Vector], goals: Sequence[Keys], shuf
         for plan, members in batches.items():
             for first in range(0, len(members), shuffler.segments):
                 made.update(_run(b, plan, members[first : first + shuffler.segments], lanes))
-    return [
-        made.get(goal) if goal in made else b.join([made[part] for part in _chunks(goal, lanes)])
-        for goal in goals
-    ]  # type: ignore[misc]
+    return [made[goal] if goal in made else b.join([made[x] for x in _chunks(goal, lanes)]) for goal in goals]
 
 
 def _chunks(keys: Keys, lanes: int) -> list[Keys]:

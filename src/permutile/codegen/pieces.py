@@ -89,7 +89,7 @@ def pieces(
 ) -> tuple[list[int], list[Piece]]:
     """The key of every point of the grid, and pieces that cover the wanted ones, in address order.
 
-    A fence is (weights, multiple). With `ragged` a piece may be unaligned, overlap the last and cross a fence.
+    A fence is (weights, multiple). A `ragged` piece may be unaligned, overlap the last and cross a fence.
     """
     size = access.itemsize
     static = tuple(0 if stride.word else stride.scale for stride in access.strides)

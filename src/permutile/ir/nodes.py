@@ -84,7 +84,7 @@ class Iota(Value):
 
 @dataclass(eq=False)
 class Variable(Value):
-    """A loop counter, a carried value or the outcome of an `if`. Its statement defines it; no body lists it."""
+    """A loop counter, a carried value or the outcome of an `if`. Its statement defines it, not a body."""
 
 
 # Operands share one native dtype, which is also the result's, except that: comparisons and isnan give bool;

@@ -126,8 +126,8 @@ def too_large(name: str, body: list[s.Statement], nbytes: int) -> CompileError:
     largest = max(buffers, key=lambda buffer: buffer.nbytes)
     message = (
         f"{name}: the tiles that this kernel must keep take {nbytes:,} bytes, over the limit of "
-        f"{BUFFER_LIMIT:,} ({BUFFER_LIMIT // 1024} KiB); the largest takes {largest.nbytes:,}. A tile is kept when "
-        "it is carried through a loop or an if, is the result of a reduction, is printed, is reshaped across "
-        "unrelated extents, or is read from an output and rearranged. Use a smaller tile."
+        f"{BUFFER_LIMIT:,} ({BUFFER_LIMIT // 1024} KiB); the largest takes {largest.nbytes:,}. A tile is "
+        "kept when it is carried through a loop or an if, is the result of a reduction, is printed, is "
+        "reshaped across unrelated extents, or is read from an output and rearranged. Use a smaller tile."
     )
     return CompileError(located(largest.location, message))

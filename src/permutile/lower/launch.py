@@ -5,12 +5,12 @@ whole words; the REPORT_WORDS; and the layout words of `specialise`. Its work is
 
 - CPU: `i32 ENTRY(ptr words, ptr scratch, i64 first, i64 stop)` does items `first` to `stop`, and returns 1 as
   soon as an index check fails. `scratch` is the thread's own, aligned to 64 bytes, with any contents.
-- CUDA: `ENTRY([n x i64] words)` on a 1-D grid, one block an item, with `scratch_bytes` of dynamic shared memory.
+- CUDA: `ENTRY([n x i64] words)` on a 1-D grid, a block an item, with `scratch_bytes` of shared memory.
 
 A failed check stores two int64 at the fault address, which is aligned to 16: `tag + check number`, then the
-index. The log starts with two int64, the bytes claimed (0 at launch; it may pass the capacity) and the capacity.
-A print claims a record after them: int64 print number, int64 item, then each tile's bytes padded to 8. A record
-that does not fit is not written.
+index. The log starts with two int64: the bytes claimed (0 at launch; it may pass the capacity), and the
+capacity. A print claims a record after them: int64 print number, int64 item, then each tile's bytes padded
+to 8. A record that does not fit is not written.
 """
 
 from dataclasses import dataclass

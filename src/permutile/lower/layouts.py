@@ -1,4 +1,4 @@
-"""Layout classes: the facts about an array that code is compiled for. All else about it is a run-time word."""
+"""Layout classes: the facts about an array that code is compiled for. The rest are run-time words."""
 
 import math
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ from permutile.view import Shape, View
 # Strides of up to this many elements are compiled in, so that such gaps fold into a shuffle.
 SMALL_STRIDE = 4
 
-# On a GPU, unaligned rows of elements up to this size are still read as vectors, which needs the array's span.
+# On a GPU, unaligned rows of elements up to this size are read as vectors, which needs the array's span.
 # Wider ones reach a copy's speed one at a time.
 SKEWED_ITEMSIZE = 1
 
@@ -42,7 +42,7 @@ def tile_extents(program: nodes.Program) -> list[list[set[int]]]:
 
 def classify(view: View, tiles: Sequence[set[int]], target: Target) -> Layout:
     itemsize = view.dtype.itemsize
-    # An axis that a tile covers exactly has its extent compiled in, which chains the next axis's stride to it.
+    # An axis that a tile covers exactly has its extent compiled in, which chains the next stride to it.
     extents = tuple(n if n == 1 or n in tile else None for n, tile in zip(view.shape, tiles, strict=True))
     actual = [0 if extent == 1 else stride for extent, stride in zip(view.shape, view.strides, strict=True)]
     strides: list[int | None] = [None] * len(actual)

@@ -179,7 +179,7 @@ class _Lowering:
         index, limit = check.index, self.fuser.scalar(check.limit)
         if not index.shape:
             return [s.Check(self.fuser.scalar(index), limit, check.number)]
-        # A tile is in range if its extremes are. Reducing them also makes the verdict the same in every thread.
+        # A tile is in range if its extremes are. Reducing them also gives every thread the same verdict.
         while isinstance(index, nodes.Broadcast | nodes.Reshape | nodes.Permute):
             index = index.source
         checks: list[s.Statement] = []

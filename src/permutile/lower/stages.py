@@ -46,7 +46,7 @@ class Limit(NamedTuple):
 
 
 class Access(NamedTuple):
-    """Point `p` of the box is at byte `offset + sum(strides * p)` of the memory, if it is inside the limits."""
+    """Point `p` of the box is at byte `offset + sum(strides * p)` of the memory, if inside the limits."""
 
     memory: Array | Buffer
     itemsize: int

@@ -57,7 +57,7 @@ def outgrows_cache(views: Sequence[View]) -> bool:
 
 
 def choose_tile(views: Sequence[View], target: Target) -> Shape:
-    """For views of one shape, the output first. Cut axes get extents from a ladder, so sizes share kernels."""
+    """For views of one shape, the output first. Extents come from a ladder, so that sizes share kernels."""
     shape = views[0].shape
     sides: list[Side] = []
     for view in views:
@@ -90,7 +90,7 @@ def _best_box(shape: Shape, sides: tuple[Side, ...], costs: Costs) -> Shape:
 
 
 def _boxes(shape: Shape, sides: Sequence[Side], costs: Costs) -> list[Shape]:
-    """For each length of the target's run, each length of the sources' that still fits. The target is first."""
+    """For each length of the target's run, each length of the sources' that fits. The target is first."""
     most = max(1, costs.most // max(side.itemsize for side in sides))
     target, *sources = (list(_runs(shape, side, most)) for side in sides)
     joint = [tuple(map(max, *boxes, boxes[0])) for boxes in zip(*sources, strict=True)] or target[:1]

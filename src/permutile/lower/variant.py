@@ -12,7 +12,7 @@ from permutile.lower.layouts import SKEWED_ITEMSIZE, Layout
 from permutile.targets import Target
 from permutile.view import Shape
 
-# ("grid", 0, axis), ("divisor", 0, axis), ("extent", array, axis), ("stride", array, axis) or ("span", array, end)
+# ("grid" or "divisor", 0, grid axis), ("extent" or "stride", array, axis), or ("span", array, which end)
 WordName: TypeAlias = tuple[str, int, int]
 
 

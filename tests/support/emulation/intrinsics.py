@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 from permutile.codegen.cuda.intrinsics import GLOBAL, SHARED, WARP, Intrinsics
-from permutile.codegen.values import I64, PTR, U32
+from permutile.codegen.values import I64, PTR, U8, U32
 from permutile.lower.launch import ENTRY
 from permutile.runtime.host import host_target
 from support.emulation.state import FINISHED, Access, Fields
@@ -69,6 +69,9 @@ class EmulatedIntrinsics(Intrinsics):
 
     def load_line(self, address):
         return self.load(U32.times(4), address, 16, invariant=True)
+
+    def prefetch(self, address):
+        self._check(address, U8, 1, Access.LOAD)
 
     def store(self, value, address, align):
         self._check(address, value.type, align, Access.STORE)

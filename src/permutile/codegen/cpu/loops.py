@@ -78,11 +78,8 @@ def map_loops(emitter: Emitter, stage: s.Stage, micro: Micro, each_turn: Callabl
     with _cells(counts, extents, cell, axes) as origin:
         fits = []
         for axis in axes:
-            if (
-                shifts
-                and (counts[axis].known is None or counts[axis].known % extents[axis])
-                and extents[axis] > 1
-            ):  # type: ignore[operator]
+            count = counts[axis].known
+            if shifts and extents[axis] > 1 and (count is None or count % extents[axis]):
                 origin[axis] = b.minimum(origin[axis], b.maximum(counts[axis] - extents[axis], 0))
             elif box[axis] % extents[axis]:
                 fits.append(origin[axis] <= box[axis] - extents[axis])

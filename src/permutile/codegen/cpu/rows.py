@@ -61,7 +61,7 @@ def drained_rows(stage: s.Stage) -> Rows | None:
 
 
 def scratch_strides(rows: Rows) -> tuple[Shape, int]:
-    """A block's strides in scratch, and its bytes. An odd number of lines a row spreads rows over the cache."""
+    """A block's strides in scratch, and its bytes. An odd number of lines a row avoids cache conflicts."""
     strides = [stride.scale for stride in rows.access.strides]
     size = (-(-rows.run_bytes // LINE) + 1 | 1) * LINE
     for axis in rows.row_axes:

@@ -65,8 +65,8 @@ def _fold_micro(stage: s.Stage, target: Target) -> Micro:
 def _map_micro(stage: s.Stage, target: Target, streaming: bool) -> Micro:
     """One operand leads: the loops follow its rows, and take its lines whole.
 
-    In a stream that is a source, whose rows are fetched in order while the sink's wait in scratch. Otherwise it
-    is the sink, since a store that misses L1 holds up every later one.
+    In a stream that is a source, whose rows are fetched in order while the sink's wait in scratch. Otherwise
+    it is the sink, since a store that misses L1 holds up every later one.
     """
     box, nodes = stage.box, s.varying(stage.value)
     moved = [node for node in nodes if isinstance(node, s.Reorder)]

@@ -1,4 +1,4 @@
-"""Runs a launch that outgrows the caches as a pipeline: item n+1 is fetched and n-1 drained while n is computed."""
+"""The pipeline of a launch that outgrows the caches: fetch ahead, compute an item, drain the last."""
 
 import math
 from collections.abc import Callable
@@ -60,8 +60,10 @@ class Pipeline:
                 self._plan_fetch(stage, read.access)
         for stage in s.stages(body):
             self._plan_drain(stage)
-        for each in (*self.sources.values(), *self.sinks.values()):
-            each.queue.start()
+        for source in self.sources.values():
+            source.queue.start()
+        for sink in self.sinks.values():
+            sink.queue.start()
 
     def _reserve(self, nbytes: int) -> s.Buffer:
         buffer = s.Buffer(nbytes, offset=self.end)
@@ -78,7 +80,7 @@ class Pipeline:
         key = access.memory, rows.line_bytes, tuple(s.known(node) for node in s.postorder([access.offset]))
         if key in self.sources:
             return
-        # A whole block ahead is too far where a pitch of a power of two maps its rows to few sets of the cache.
+        # A whole block ahead is too far where a pitch of a power of two maps its rows to few cache sets.
         lead = rows.count
         if len(self.paced) == 1 and set(micro.order[: len(rows.run_axes)]) == set(rows.run_axes):
             strip = 1

@@ -20,7 +20,7 @@ _NEXT, _END, _FILLED, _AT, _STOP, _SHIFT = range(0, 48, 8)
 _HEADER = LINE
 
 # A row is its first and its end address. To be drained, it also has an address in scratch, and remembers the
-# row that last had its slot: that one's end and last bytes, whose partial line is held back for a continuation.
+# row that last had its slot: that one's end and last bytes, whose partial line waits for a continuation.
 _FIRST, _LAST, _SOURCE, _HELD_END, _HELD = range(0, 40, 8)
 
 

@@ -46,7 +46,7 @@ class Intrinsics:
         self.b.call_void("llvm.nvvm.barrier0")
 
     def shuffle_xor(self, word: Val, distance: int) -> Val:
-        """The uint32 of the thread whose index differs by these bits. Every thread of the block takes part."""
+        """The uint32 of the thread whose index differs by these bits. The whole block takes part."""
         b = self.b
         everyone, last_lane = b.constant(I32, -1), b.i32(WARP - 1)
         return b.call("llvm.nvvm.shfl.sync.bfly.i32", U32, everyone, word, b.i32(distance), last_lane)
@@ -61,6 +61,10 @@ class Intrinsics:
         instruction = "ld.global.nc.L2::128B.v4.b32 {$0, $1, $2, $3}, [$4];"
         loaded = b.emit(U32, f'call {words} asm "{instruction}", "=r,=r,=r,=r,l"({address})')
         return b.join([b.pure(U32, f"extractvalue {words} {loaded.text}, {k}") for k in range(4)])
+
+    def prefetch(self, address: Val) -> None:
+        """Starts bringing an array's memory into L2."""
+        self.b.do(f'call void asm sideeffect "prefetch.global.L2 [$0];", "l"({address})')
 
     def store(self, value: Val, address: Val, align: int) -> None:
         self.b.store(value, address, align)

@@ -7,7 +7,7 @@ from permutile.codegen.cuda import reduce
 from permutile.codegen.cuda.intrinsics import GLOBAL, WARP, Intrinsics
 from permutile.codegen.cuda.skew import RowCopy
 from permutile.codegen.cuda.staging import Staging, Step
-from permutile.codegen.cuda.threads import BANK_BYTES, VECTOR_BYTES, ThreadPlan, plan_fold
+from permutile.codegen.cuda.threads import BANK_BYTES, VECTOR_BYTES, ThreadPlan, array_accesses, plan_fold
 from permutile.codegen.emitter import Emitter, WordMap, is_input
 from permutile.codegen.folds import Fold, reduces
 from permutile.codegen.microtile import MicroTile, room
@@ -144,6 +144,9 @@ class _CudaEmitter(Emitter):
 
     def stage(self, stage: s.Stage) -> None:
         groups = self.steps[stage]
+        for later in [step for group in groups for step in group][1:]:
+            if not later.skewed:
+                self._prefetch(later.stage, later.plan)
         for group in groups:
             for step, plan, skewed, halo in group:
                 self.hoist(s.expressions(step))
@@ -155,6 +158,20 @@ class _CudaEmitter(Emitter):
                     self._map(step, plan)
             if group is not groups[-1] or stage is not self.body[-1]:
                 self.synchronize()
+
+    def _prefetch(self, stage: s.Stage, plan: ThreadPlan) -> None:
+        """So that a later step's loads do not wait for DRAM all over again."""
+        b, thread = self.b, self.gpu.thread_index()
+        for access in array_accesses(stage):
+            if access is not stage.sink:
+                self.hoist(access.scalars)
+                with b.when(thread < plan.used), plan.loops(b, plan.origin(thread), plan.order) as origin:
+                    tile = MicroTile(
+                        self, plan.points(), origin, VECTOR_BYTES, limited=True, fences=plan.fences(origin)
+                    )
+                    for address, inside in tile.addresses(access):
+                        with b.when(inside):
+                            self.gpu.prefetch(address)
 
     def _map(self, stage: s.Stage, plan: ThreadPlan) -> None:
         b, thread = self.b, self.gpu.thread_index()

@@ -1,7 +1,7 @@
 """Copies rows that start anywhere between an array and shared memory, as aligned 16-byte vectors.
 
-Narrow elements need this because, one at a time, they are too many instructions. All stores need it because L2
-takes several times as long over part of a 32-byte sector as over a whole one.
+Narrow elements need this because, one at a time, they are too many instructions. All stores need it because
+L2 takes several times as long over part of a 32-byte sector as over a whole one.
 """
 
 import itertools
@@ -31,7 +31,7 @@ _VECTOR = U32.times(_WORDS)
 
 
 def _row_alignment(access: s.Access, box: Shape, least: int) -> int | None:
-    """Of the ends of every row, if they are rows that can be copied: of `least` bytes and aligned elements."""
+    """Of the ends of every row, if the rows can be copied: `least` bytes or more of aligned elements."""
     run, elements = contiguous_axes(access, box)
     nbytes, size = elements * access.itemsize, access.itemsize
     if not isinstance(access.memory, Array) or nbytes < least or not run or VECTOR_BYTES % size:
@@ -53,7 +53,7 @@ def writes_skewed(access: s.Access, box: Shape) -> bool:
 
 
 class Halo(NamedTuple):
-    """Tiles hand over their rows on sector boundaries: each finishes the sector that the next one starts in."""
+    """Tiles hand rows over on sector boundaries: each finishes the sector that the next one starts in."""
 
     place: s.Place  # of the tile along the row
     own_bytes: int

@@ -117,7 +117,7 @@ class Staging:
         if not isinstance(node, s.Reorder):
             return node
         (value,) = node.operands
-        # Shared memory can be walked in any order, so only arrays in different orders need a tile between them.
+        # Shared memory can be walked in any order, so only arrays in different orders need a tile.
         below = array_accesses(s.Stage(stage.box, value, stage.sink))
         if all(x is stage.sink for x in below) or all(
             orders.agree(x, node.guide, stage.box) for x in array_accesses(stage)

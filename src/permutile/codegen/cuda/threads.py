@@ -98,20 +98,14 @@ def plan_map(stage: s.Stage, threads: int) -> ThreadPlan:
     lead = (*array_accesses(stage), stage.sink)[0]
     order = tuple(dict.fromkeys((*lead.order, *range(len(box)))))
     micro = _vector_box(stage, lead)
-    for access in stage.accesses:  # narrow elements cross shared memory a word at a time
-        across = access.order[0] if access.order else None
-        if (
-            isinstance(access.memory, s.Buffer)
-            and across is not None
-            and micro[across] == 1
-            and math.prod(micro) > 1
-        ):
-            if access.itemsize < BANK_BYTES and access.strides[across] == (access.itemsize, None):
-                micro[across] = (
-                    box[across]
-                    if box[across] < BANK_BYTES
-                    else math.gcd(box[across], BANK_BYTES // access.itemsize)
-                )
+    for access in stage.accesses if math.prod(micro) > 1 else ():
+        size, across = access.itemsize, access.order[0] if access.order else None
+        if across is None or isinstance(access.memory, Array) or access.strides[across] != (size, None):
+            continue
+        if size < BANK_BYTES and micro[across] == 1:  # narrow elements cross shared memory a word at a time
+            micro[across] = (
+                box[across] if box[across] < BANK_BYTES else math.gcd(box[across], BANK_BYTES // size)
+            )
     counts = _spread([-(-extent // lanes) for extent, lanes in zip(box, micro, strict=True)], order, threads)
     return _unrolled(stage, order, tuple(micro), counts, order)
 
@@ -172,7 +166,7 @@ def _vector_lanes(stage: s.Stage, along: int) -> int:
 
 
 def _vector_box(stage: s.Stage, lead: s.Access) -> list[int]:
-    """The least box whose run in the leading access is whole vectors, or else the widest vector of one axis."""
+    """The least box whose run in the leading access is whole vectors, or else one axis's widest vector."""
     box, micro = stage.box, [1] * len(stage.box)
     if not lead.order or any(isinstance(node, s.Pick) for node in s.varying(stage.value)):
         return micro
