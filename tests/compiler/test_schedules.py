@@ -23,7 +23,7 @@ streamed_move = pt.kernel(move, hints={"streaming": True})
 @pytest.mark.parametrize("dtype", ["u1", "u2", "f4", "f8"])
 @pytest.mark.parametrize("columns", [129, 256, 257, 259, 287, 288, 289, 401])
 def test_rows_that_start_anywhere_are_handed_from_tile_to_tile(device, dtype, columns):
-    """The CPU holds back partial lines, and the GPU finishes sectors; the last tile may be shorter than one."""
+    """The CPU holds back partial lines, and the GPU finishes sectors; the last tile may hold less."""
     x = random_bits((columns, 37), dtype).T
     out = Canvas(device, np.empty((37, 403), dtype)[:, 1 : columns + 1])
     streamed_move(pt.partition(out.array, (16, 128)), device.put(x))
@@ -92,10 +92,10 @@ def test_an_axis_that_sees_its_tile_keeps_it(device, retiling):
 
 def test_a_value_is_shuffled_where_it_is_narrowest():
     """The bytes of an image move, not its floats: on the way in before the cast, on the way out after it."""
-    pixels, planes = np.empty((4096, 3), "u1"), np.empty((3, 4096), "f4")
+    pixels, planes = np.empty((1024, 3), "u1"), np.empty((3, 1024), "f4")
     for out, x in ((planes, pixels.T), (pixels.T, planes)):
-        compiled = pt.kernel(move).compile(pt.partition(out, (3, 4096)), x, target="sm_90")
-        assert 3 * 4096 <= compiled.schedule.scratch_bytes < 4 * 3 * 4096
+        compiled = pt.kernel(move).compile(pt.partition(out, (3, 1024)), x, target="sm_90")
+        assert 3 * 1024 <= compiled.schedule.scratch_bytes < 4 * 3 * 1024
 
 
 def test_aligned_gpu_transposes_use_only_whole_vectors():
