@@ -37,6 +37,18 @@ def test_functions_reductions_checks_and_prints(device, capability, dtype):
     assemble(much_of_the_language.compile(*outputs, x, 2, target=f"sm_{capability}").assembly, capability)
 
 
+@pytest.mark.parametrize("capability", [75, 86])
+def test_no_more_resident_threads_are_asked_for_than_fit(device, capability):
+    @pt.kernel
+    def transpose(dst, x):
+        dst.store(x.permute((1, 0)).load_like(dst))
+
+    out, x = pt.partition(np.empty((301, 303)), (64, 64)), np.empty((303, 301))
+    ptx = transpose.compile(out, x, target=f"sm_{capability}").assembly
+    assert ".minnctapersm" in ptx
+    assemble(ptx, capability)
+
+
 def test_the_assembler_can_refuse(device):
     with pytest.raises(AssertionError, match="ptxas refuses"):
         assemble(".version 8.0\n.target sm_90\n.address_size 64\n.entry k() { mov.u32 %r0, 1; }", 90)

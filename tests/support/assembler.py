@@ -4,6 +4,7 @@ import dataclasses
 import os
 import shutil
 import subprocess
+import zlib
 
 from permutile.runtime import llvm
 from permutile.runtime.backends import generate
@@ -11,7 +12,7 @@ from permutile.targets import cuda_target
 from support.emulation.backend import EmulatedBackend
 
 PTXAS = shutil.which("ptxas")
-CAPABILITIES = (90, 75, 80)  # taken in turn: each has conversions that the one below lacks
+CAPABILITIES = (75, 80, 86, 90)  # they differ in conversions and limits; each kernel gets one, by its hash
 
 
 def assemble(ptx, capability):
@@ -24,7 +25,7 @@ class AssembledBackend(EmulatedBackend):
     assembled = 0
 
     def generate(self, variant):
-        target = cuda_target(CAPABILITIES[self.assembled % len(CAPABILITIES)])
+        target = cuda_target(CAPABILITIES[zlib.crc32(str(variant.layouts).encode()) % len(CAPABILITIES)])
         text, _ = generate(dataclasses.replace(variant, target=target))
         assemble(llvm.machine_code(text, target).decode(), target.capability)
         self.assembled += 1

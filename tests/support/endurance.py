@@ -18,6 +18,8 @@ from support.memory import random_bits
 from support.process import resident_bytes
 
 REPORTS = 10
+# llvmlite never frees a pass builder's callbacks, and a builder cannot safely run twice.
+LEAKED_PER_KERNEL = 1536
 _SOURCE = random_bits(1 << 18, np.uint8)
 
 
@@ -67,8 +69,8 @@ def main(
     calls: int = 100_000,
     calls_per_kernel: int = 10,
     cache_limit: int | None = None,
-    allowed_bytes: int = 16 << 20,
-    allowed_objects: int = 20_000,
+    allowed_bytes: int = 8 << 20,
+    allowed_objects: int = 5000,
 ):
     """CACHE_LIMIT replaces each cache's own number of entries, so that a short run can fill them all."""
     os.environ["PERMUTILE_ALWAYS_COMPILE"] = "1"
@@ -89,7 +91,7 @@ def main(
         print(f"{number + 1} calls, {kernels} kernels: {nbytes / 2**20:.1f} MiB, {objects} objects")
     nbytes, objects = np.subtract(readings[-1], readings[REPORTS // 2 - 1])
     print(f"The second half added {nbytes} bytes and {objects} objects")
-    if nbytes > allowed_bytes or objects > allowed_objects:
+    if nbytes > allowed_bytes + LEAKED_PER_KERNEL * kernels // 2 or objects > allowed_objects:
         sys.exit("memory is not bounded")
 
 

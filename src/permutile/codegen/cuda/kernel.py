@@ -23,6 +23,8 @@ from permutile.lower.variant import Variant
 MAX_THREADS = 512
 # What a multiprocessor of a data-centre GPU holds at once.
 RESIDENT_THREADS, RESIDENT_SHARED_BYTES, RESIDENT_BLOCKS = 2048, 220 << 10, 16
+# By compute capability. The assembler ignores a request for more, with a warning.
+FEWER_RESIDENT_THREADS = {75: 1024, 86: 1536, 87: 1536, 89: 1536}
 THREAD_BYTES = 32  # in flight per thread; a full multiprocessor of those just covers the latency of DRAM
 MAX_THREAD_POINTS = 16  # narrow elements get more threads sooner, in case they cannot be vectorised
 
@@ -59,9 +61,8 @@ def cuda_kernel(
     gpu = intrinsics(module, WordMap(variant).count, threads)
     if any(step.skewed for step in planned) and all(map(_is_light, planned)):
         # Left alone, the assembler spends registers on addresses, and halves the loads in flight.
-        gpu.keep_resident(
-            min(RESIDENT_THREADS // threads, RESIDENT_SHARED_BYTES // shared_bytes, RESIDENT_BLOCKS)
-        )
+        resident = FEWER_RESIDENT_THREADS.get(variant.target.capability, RESIDENT_THREADS)
+        gpu.keep_resident(min(resident // threads, RESIDENT_SHARED_BYTES // shared_bytes, RESIDENT_BLOCKS))
     _CudaEmitter(gpu, variant, steps, s.Buffer(0, offset=buffer_bytes), body).emit(parts)
     strategy = "reduce" if reducing else "shared tile" if len(planned) > len(stages) else "copy"
     widths = [VECTOR_BYTES if x.skewed else math.prod(x.plan.micro) * x.stage.sink.itemsize for x in planned]
