@@ -21,6 +21,8 @@ from permutile.view import Shape, View, dense_strides
 _dtype_of = cache(as_dtype)
 _ordinal = cache(ordinal)
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+# A meta or released tensor's pointer is its offset alone. Most real ones are far higher, which spares asking.
+_PAST_ANY_OFFSET = 1 << 46
 
 
 @lru_cache
@@ -142,14 +144,17 @@ class TorchAdapter(Adapter):
         torch.autograd.graph.increment_version(tensor)
 
     def signature(self, tensor: torch.Tensor) -> Signature | None:
-        if type(tensor) not in _PLAIN_TYPES or tensor.is_conj() or tensor.is_neg() or needs_gradient(tensor):
+        if type(tensor) not in _PLAIN_TYPES or tensor.is_conj() or tensor.is_neg():
+            return None
+        if (tensor.requires_grad or forward_ad._current_level >= 0) and needs_gradient(tensor):
             return None
         try:
             pointer = tensor.data_ptr()
-            key = (tensor.shape, tensor.stride(), tensor.dtype, tensor.device)
+            place = tensor.get_device() if tensor.is_cuda else tensor.device  # an ordinal hashes faster
+            key = (tensor.shape, tensor.stride(), tensor.dtype, place)
         except RuntimeError:  # sparse, nested or batched
             return None
-        has_memory = pointer > tensor.storage_offset() * tensor.itemsize  # it may be meta, or released
+        has_memory = pointer > _PAST_ANY_OFFSET or pointer > tensor.storage_offset() * tensor.itemsize
         return (key, pointer) if has_memory else None
 
     def allocator(self, shape: Shape, dtype: DType, device: str, order: str = "C") -> Allocator | None:

@@ -24,6 +24,7 @@ class Call(NamedTuple):
 class _Clearance(NamedTuple):
     """For an input's pointer minus the output's: their spans cross between `low` and `high`, exclusive."""
 
+    place: int  # of the input among the pointers
     low: int
     high: int
     checked: int  # a distance at which they are known to be safe together, even so
@@ -42,17 +43,17 @@ _records = launch_cache(CALLS_KEPT)
 
 
 def _identify(request: Hashable, arrays: Sequence[Any], out: Any) -> tuple[Hashable, list[int]] | None:
-    """The key of a call, and its pointers, that of `out` first."""
-    key, pointers = [request, out is None], []
+    """The key of a call, and its pointers. The first is that of `out`, or room for a new array's."""
+    key: tuple[Hashable, ...] = (request,) if out is None else (request, "out")
+    pointers = [0] if out is None else []
     for array in arrays if out is None else (out, *arrays):
         adapter = adapter_of(array)
-        signature = None if adapter is None else adapter.signature(array)
-        if signature is None:
+        if adapter is None or (signature := adapter.signature(array)) is None:
             return None
         layout, pointer = signature
         pointers.append(pointer)
-        key += (layout, pointer % ALIGNMENT, out is None or pointer == pointers[0])
-    return tuple(key), pointers
+        key += (layout, pointer % ALIGNMENT, pointer == pointers[0])
+    return key, pointers
 
 
 def replay(request: Hashable, arrays: Sequence[Any], out: Any, scalars: Sequence[Any] = ()) -> Any:
@@ -62,23 +63,20 @@ def replay(request: Hashable, arrays: Sequence[Any], out: Any, scalars: Sequence
         return None
     key, pointers = identity
     try:
-        record = _records.get(key)
-    except TypeError:  # an argument, such as a list for a dtype, has no hash
+        step, device, stream_of, allocate, clearances, wrote = _records[key]
+    except (KeyError, TypeError):  # an argument, such as a list for a dtype, may have no hash
         return None
-    if record is None:
-        return None
-    step, device, stream_of, allocate, clearances, wrote = record
     stream = DEFAULT_STREAM if stream_of is None else stream_of(device)
     if stream is None:
         return None
 
     if allocate is not None:
-        result, pointer = allocate()
-        if pointer % ALIGNMENT:
+        result, pointers[0] = allocate()
+        if pointers[0] % ALIGNMENT:
             return None
-        step((pointer, *pointers), scalars, stream)
+        step(pointers, scalars, stream)
         return result
-    for place, (low, high, checked) in enumerate(clearances, 1):
+    for place, low, high, checked in clearances:
         distance = pointers[place] - pointers[0]
         if low < distance < high and distance != checked:
             return None
@@ -100,14 +98,14 @@ def remember(call: Call, destination: Destination, inputs: Sequence[Operand], st
         allocate = result.adapter.allocator(result.shape, result.dtype, result.device, result.order)
         if allocate is None or output.view.pointer % ALIGNMENT:
             return
-    clearances = () if is_new else tuple(_clearance(output, operand) for operand in inputs)
+    clearances = () if is_new else tuple(_clearance(output, *placed) for placed in enumerate(inputs, 1))
     stream_of = output.adapter.warm_stream if on_gpu else None
     wrote = (adapter_of(array) or output.adapter).wrote
     with suppress(TypeError):
         _records.put(identity[0], _Record(step, result.device, stream_of, allocate, clearances, wrote))
 
 
-def _clearance(output: Operand, operand: Operand) -> _Clearance:
+def _clearance(output: Operand, place: int, operand: Operand) -> _Clearance:
     (out_low, out_high), (low, high) = output.view.span(), operand.view.span()
     distance = operand.view.pointer - output.view.pointer
-    return _Clearance(distance + out_low - high, distance + out_high - low, distance)
+    return _Clearance(place, distance + out_low - high, distance + out_high - low, distance)

@@ -229,9 +229,9 @@ class Fuser:
                     limits.append(s.Limit(lane.weights, s.integer(fixed - lane.start)))
             elif node.masked[k] and lane.range(box)[1] > 0:
                 bound = self._bound(self._extent(edge_array, edge_axis), block, tile[k], lane.start)
-                limits.append(
-                    s.Limit(lane.weights, bound, math.gcd(edge.multiples[edge_axis], tile[k], lane.start))
-                )
+                # An array that is not broadcast along the axis has the edge's extent, and may know more of it.
+                multiple = max(edge.multiples[edge_axis], 1 if axis is None else layout.multiples[axis])
+                limits.append(s.Limit(lane.weights, bound, math.gcd(multiple, tile[k], lane.start)))
         itemsize = array.dtype.itemsize
         return s.Access(array, itemsize, offset, tuple(strides), tuple(limits), modulus, phase % modulus)
 

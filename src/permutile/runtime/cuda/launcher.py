@@ -94,6 +94,7 @@ class CudaExecutable(Executable):
         driver, device, pending = api(), self._gpu, faults.faults_of(self._gpu)
         launch, get_context = driver.cuLaunchKernel, driver.cuCtxGetCurrent
         function, context, spare = self._function, int(device.context), _spare_parameters
+        default_stream = driver.CUstream(0)  # or the bindings would make one at every launch
         threads, shared_bytes = self.schedule.threads, self.schedule.scratch_bytes
 
         def run(words: bytes, stream: int) -> None:
@@ -114,7 +115,17 @@ class CudaExecutable(Executable):
                 if stream and not self._in_graph and driver.cuStreamIsCapturing(stream)[1]:
                     self._in_graph = True
                 (status,) = launch(
-                    function, blocks, 1, 1, threads, 1, 1, shared_bytes, stream, parameters.address, 0
+                    function,
+                    blocks,
+                    1,
+                    1,
+                    threads,
+                    1,
+                    1,
+                    shared_bytes,
+                    stream or default_stream,
+                    parameters.address,
+                    0,
                 )
             finally:
                 if foreign:
