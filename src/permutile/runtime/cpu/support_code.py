@@ -12,8 +12,8 @@ from permutile.codegen.values import I1, I32, I64, PTR, Operand, Type, Val
 from permutile.runtime.cpu.support import NUMPY_DATA_OFFSET, Pair, Team, Worker
 from permutile.targets import Target
 
-# Turns of a pause before a thread sleeps, some 50 us: about what waking it would cost.
-SPINS = 2000
+# Turns of a pause before a thread sleeps, some 0.3 ms: about what waking it costs in a virtual machine.
+SPINS = 12000
 # A chunk is this fraction of a thread's share of what is left. Early chunks are then long, for the sake of
 # prefetching, and late ones short, so that all threads finish together.
 CHUNKS_PER_SHARE = 2
