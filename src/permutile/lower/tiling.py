@@ -25,7 +25,7 @@ class Costs(NamedTuple):
 
 # Two blocks of source and two of scratch stay in L2.
 CPU_COSTS = Costs(
-    source_run=96, target_run=32, skewed_run=32, box=128, roomy=16 << 10, crowding=0.018, most=144 << 10
+    source_run=64, target_run=32, skewed_run=32, box=128, roomy=16 << 10, crowding=0.018, most=144 << 10
 )
 # Four blocks of 512 threads share a multiprocessor, and together they hide the latency of DRAM.
 CUDA_COSTS = Costs(

@@ -9,7 +9,7 @@ from permutile.codegen.emitter import Emitter
 from permutile.codegen.folds import Fold
 from permutile.codegen.microtile import Fence, MicroTile, room
 from permutile.codegen.pieces import Points, ceil_power
-from permutile.codegen.values import Val
+from permutile.codegen.values import I64, Val
 from permutile.lower import stages as s
 from permutile.view import Shape
 
@@ -42,7 +42,9 @@ def nest(
     point = list(starts)
     with ExitStack() as loops:
         for axis in reversed(order):
-            point[axis] = loops.enter_context(starts[axis].b.loop(starts[axis], stops[axis], steps[axis]))
+            counter = loops.enter_context(starts[axis].b.loop(starts[axis], stops[axis], steps[axis]))
+            # Frozen, it hides from LLVM's strength reduction, which can take a second over a deep nest.
+            point[axis] = counter if counter.known is not None else counter.b.pure(I64, f"freeze {counter}")
         yield point
 
 

@@ -76,12 +76,14 @@ def _map_micro(stage: s.Stage, target: Target, streaming: bool) -> Micro:
     runs = [lanes >> k for k in range(lanes.bit_length())]
     picks = any(isinstance(node, s.Pick) for node in nodes)
     longest = lanes if picks else lanes * unroll(stage)
+    widest = max(access.itemsize for access in stage.accesses)
+    most = min(MAX_VECTORS * vector_lanes(target, widest), MAX_WORK * lanes // max(1, len(nodes)))
     candidates = dict.fromkeys(
         extents
         for target_run in (longest, *runs)
         for source_run in (runs if guides else runs[:1])
         for extents in _candidates(box, [stage.sink, *guides], [target_run, *[source_run] * len(guides)])
-        if math.prod(extents) <= MAX_VECTORS * lanes and math.prod(extents) * len(nodes) <= MAX_WORK * lanes
+        if math.prod(extents) <= most
     )
     groups = [(node.guide, shuffler(target, node.dtype.itemsize)) for node in moved]
     accesses = [access for access in stage.accesses if access is stage.sink or orders.is_major(access, box)]
