@@ -2,11 +2,13 @@
 
 import math
 import operator
+import sys
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
+from permutile.dtypes import DType
 from permutile.errors import ArgumentError, BoundsError, UnsupportedError
 from permutile.view import Shape, View
 
@@ -23,9 +25,7 @@ def as_integer(value: Any) -> int:
 
 def as_integers(values: Any) -> Shape | None:
     """One integer or a sequence of them as a tuple; None for anything else."""
-    if type(values) is tuple and _ONLY_INT.issuperset(
-        map(type, values)
-    ):  # what warm calls nearly always pass
+    if type(values) is tuple and _ONLY_INT.issuperset(map(type, values)):  # as in most warm calls
         return values
     try:
         if not hasattr(values, "__len__") or getattr(values, "ndim", 1) == 0:
@@ -44,6 +44,16 @@ def normalise_shape(shape: Any) -> Shape:
     if len(extents) > MAX_RANK:
         raise ArgumentError(f"a shape has at most {MAX_RANK} axes, and this one has {len(extents)}")
     return extents
+
+
+def check_size(shape: Shape, dtype: DType) -> None:
+    if math.prod(filter(None, shape)) * max(dtype.itemsize, 1) > sys.maxsize:
+        raise ArgumentError(f"shape {shape} of {dtype} is too large for any array")
+
+
+def check_order(order: Any) -> None:
+    if not isinstance(order, str) or order not in ("C", "F"):
+        raise ArgumentError(f'order must be "C" or "F", not {order!r}')
 
 
 def normalise_axes(axes: Any, shape: Sequence[int]) -> Shape:
@@ -186,6 +196,13 @@ def reshape(view: View, shape: Shape) -> View | None:
         strides.append(stride)
         left, stride = left // extent, stride * extent
     return view._replace(shape=shape, strides=tuple(reversed(strides)))
+
+
+def split(view: View, shape: Shape) -> View:
+    """`reshape` to a shape that only splits axes, which any strides allow."""
+    parts = reshape(view, shape)
+    assert parts is not None, f"{shape} joins axes of {view.shape}"
+    return parts
 
 
 def is_contiguous(view: View, order: str = "C") -> bool:

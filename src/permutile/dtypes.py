@@ -14,6 +14,8 @@ INT64: DType = np.dtype(np.int64)
 FLOAT32: DType = np.dtype(np.float32)
 FLOAT64: DType = np.dtype(np.float64)
 
+SCALAR_TYPES = (int, float, complex, np.generic)
+
 FLOAT8_NAMES = ("float8_e4m3fn", "float8_e5m2")
 QUANTISED_PREFIXES = ("qint", "quint")  # of torch's names
 
@@ -62,6 +64,30 @@ def as_dtype(spec: Any) -> DType:
     if dtype.subdtype is not None:
         raise UnsupportedError(f"dtype {dtype} is an array of elements; put its extents in the shape")
     return dtype
+
+
+def check_cast(source: DType, target: DType) -> None:
+    if source == target:
+        return
+    for dtype in (source, target):
+        if kind(dtype) == "opaque":
+            raise UnsupportedError(
+                f"cannot cast {source} to {target}: {dtype} can be moved, but not converted"
+            )
+    if kind(source) == "complex" and kind(target) not in ("complex", "bool"):
+        raise UnsupportedError(
+            f"cannot cast {source} to {target}: a complex number would lose its imaginary part. "
+            "Use elementwise with tl.real or tl.abs"
+        )
+
+
+def after_cast(source: DType, spec: Any) -> DType:
+    """The dtype of a result under a caller's `dtype=`, which may be None."""
+    if spec is None:
+        return source
+    target = as_dtype(spec)
+    check_cast(source, target)
+    return target
 
 
 def _lookup(spec: Any) -> DType | None:

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from permutile.arrays.dynamo import outside_graphs
 from permutile.dtypes import as_dtype
 from permutile.integrations import route
 from permutile.layout.plan import Plan
@@ -27,12 +28,14 @@ class PermutePlan(Plan):
             return integration.permute(x, self.axes, out=out, dtype=None)
         return Plan.__call__(self, x, out)
 
+    @outside_graphs
     def check(self, x: Any, out: Any = None) -> None:
         """Raises what `plan(x, out)` would raise, and touches nothing."""
-        if route(x) is None or out is not None:
-            Plan.check(self, x, out)
-        else:
+        if (integration := route(x)) is not None:
             self._check_routed(x)
+            integration.check(x, out)
+        if integration is None or out is not None:
+            Plan.check(self, x, out)
 
     def _check_routed(self, x: Any) -> None:
         """Only torch's tensors know their device while they are traced."""

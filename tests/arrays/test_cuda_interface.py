@@ -22,6 +22,7 @@ def producer(array=None, **changes):
         ({"version": 4}, pt.UnsupportedError, "version 4"),
         ({"typestr": "|O"}, pt.UnsupportedError, "fixed size"),
         ({"stream": 0}, pt.ArgumentError, "forbids stream 0"),
+        ({"stream": 77}, pt.ArgumentError, "not the handle of a CUDA stream"),
         ({"strides": (4,)}, pt.ArgumentError, "do not fit"),
         ({"shape": (4, -6)}, pt.ArgumentError, "negative"),
         ({"data": (0, False)}, pt.ArgumentError, "no memory"),

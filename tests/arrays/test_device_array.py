@@ -89,3 +89,13 @@ def test_jax_shares_its_memory(x):
     array = pytest.importorskip("jax").dlpack.from_dlpack(x)
     assert array.unsafe_buffer_pointer() == address(x)
     np.testing.assert_array_equal(np.asarray(array), VALUES)
+
+
+def test_a_consumer_must_name_a_real_stream(x):
+    with pytest.raises(pt.ArgumentError, match="not the handle of a CUDA stream"):
+        x.__dlpack__(stream=77)
+
+
+def test_the_class_itself_makes_no_array():
+    with pytest.raises(pt.UnsupportedError, match=r"pt\.empty"):
+        pt.DeviceArray((2, 3), "float32")

@@ -121,7 +121,7 @@ def test_refusals_come_while_tracing(call, error, cause):
 
 
 def test_a_failure_in_the_handler_fails_the_computation(place, monkeypatch):
-    def fail(*_):
+    def fail(*_, **__):
         raise MemoryError("no room")
 
     compiled, x = jax.jit(lambda v: pt.permute(v)), integers(3, 4)

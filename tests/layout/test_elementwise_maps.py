@@ -115,3 +115,36 @@ def test_an_error_writes_nothing(device, fn, shapes, error, cause):
     with pytest.raises(error, match=cause):
         pt.elementwise(fn, *(device.put(np.ones(shape)) for shape in shapes), out=out.array)
     out.check_untouched()
+
+
+@pytest.mark.parametrize("fn", [lambda v, s: v // s, tl.minimum], ids=["divide", "minimum"])
+def test_a_python_integer_must_fit_the_dtype_it_meets(device, fn):
+    x, out = device.put(np.uint8([250, 7])), device.put(np.uint8([9, 9]))
+    pt.elementwise(fn, x, 255, out=out)
+    before = device.get(out).tolist()
+    for value in (256, -1):
+        for target in (out, None):  # warm, and cold
+            with pytest.raises(pt.ArgumentError, match=f"{value} is out of range for uint8"):
+                pt.elementwise(fn, x, value, out=target)
+    assert device.get(out).tolist() == before
+
+
+@pytest.mark.parametrize(
+    ("fn", "dtype", "value"),
+    [
+        (lambda v, s: v < s, "uint8", 256),
+        (lambda v, s: v > s, "uint64", -1),
+        (lambda v, s: v / s, "uint8", 300),
+        (lambda v, s: v + s, "uint8", np.int64(300)),
+    ],
+)
+def test_an_integer_that_numpy_takes_need_not_fit(fn, dtype, value):
+    x = np.array([250, 7], dtype)
+    assert_same_bits(pt.elementwise(fn, x, value), fn(x, value))
+
+
+@pytest.mark.parametrize("fn", [np.negative, lambda v: "text"], ids=["ufunc", "text"])
+def test_a_function_that_cannot_be_traced_shows_no_line_of_ours(fn):
+    with pytest.raises(pt.CompileError) as caught:
+        pt.elementwise(fn, np.ones(3))
+    assert "File" not in str(caught.value)

@@ -15,6 +15,12 @@ DEFAULT_STREAM = 0
 LEGACY_STREAM = 1  # how DLPack and the CUDA array interface spell the default stream; they forbid 0
 
 
+def protocol_stream(number: Any) -> int:
+    """The stream that DLPack or the CUDA array interface means by that number."""
+    handle = cuda.handle_of(number)
+    return DEFAULT_STREAM if handle == LEGACY_STREAM else handle
+
+
 class Operand(NamedTuple):
     """An array lent for one call."""
 

@@ -5,18 +5,18 @@ from typing import Any
 
 import numpy as np
 
-from permutile.arrays.adapter import DEFAULT_STREAM, LEGACY_STREAM, Adapter, Operand
-from permutile.arrays.device_array import plain_empty
+from permutile.arrays.adapter import Operand, protocol_stream
+from permutile.arrays.device_array import PlainAdapter
 from permutile.axes import as_integer, normalise_shape
 from permutile.dtypes import DType, as_dtype
 from permutile.errors import ArgumentError, PermutileError, UnsupportedError
 from permutile.runtime import cuda
-from permutile.view import Shape, View, dense_strides
+from permutile.view import View, dense_strides
 
 NEWEST_VERSION = 3
 
 
-class CudaInterfaceAdapter(Adapter):
+class CudaInterfaceAdapter(PlainAdapter):
     def borrow(self, array: Any, write: bool) -> Operand:
         interface = array.__cuda_array_interface__
         try:
@@ -29,9 +29,6 @@ class CudaInterfaceAdapter(Adapter):
             raise ArgumentError(
                 f"the __cuda_array_interface__ of this {type(array).__name__} is malformed: {error!r}"
             ) from None
-
-    def empty(self, shape: Shape, dtype: DType, device: str, order: str = "C") -> Any:
-        return plain_empty(shape, dtype, device, order)
 
 
 def _check_usable(interface: Mapping[str, Any], write: bool) -> None:
@@ -49,7 +46,7 @@ def _stream_of(interface: Mapping[str, Any]) -> int | None:
     stream = as_integer(interface["stream"])
     if stream <= 0:
         raise ArgumentError(f"the CUDA array interface forbids stream {stream}: the default stream is 1")
-    return DEFAULT_STREAM if stream == LEGACY_STREAM else stream
+    return protocol_stream(stream)
 
 
 def _view_of(interface: Mapping[str, Any]) -> View:

@@ -1,17 +1,24 @@
 """A minimal GPU array, for callers with no framework and for results that their framework cannot hold."""
 
 import math
-import sys
 from typing import Any, NoReturn, Self
 
 import numpy as np
 
 from permutile import axes
 from permutile.arrays import dlpack
-from permutile.arrays.adapter import DEFAULT_STREAM, LEGACY_STREAM, Adapter, Allocator, Operand, Signature
+from permutile.arrays.adapter import (
+    DEFAULT_STREAM,
+    LEGACY_STREAM,
+    Adapter,
+    Allocator,
+    Operand,
+    Signature,
+    protocol_stream,
+)
 from permutile.arrays.devices import ordinal
 from permutile.arrays.dynamo import outside_graphs
-from permutile.arrays.host import NumpyArray, address_of
+from permutile.arrays.host import NumpyArray, address_of, view_of
 from permutile.arrays.strided import Strided
 from permutile.dtypes import DType
 from permutile.errors import ArgumentError, UnsupportedError
@@ -51,14 +58,13 @@ class DeviceArray(Strided):
     __slots__ = ("_memory",)
 
     def __init__(self, view: View, memory: _Memory) -> None:
+        if not isinstance(memory, _Memory):
+            raise UnsupportedError('make a DeviceArray with pt.empty(shape, dtype, device="cuda") or pt.copy')
         self._view, self._memory = view, memory
 
     @classmethod
     def allocate(cls, shape: Shape, dtype: DType, device: str, order: str = "C") -> Self:
-        nbytes = math.prod(shape) * dtype.itemsize
-        if nbytes > sys.maxsize:
-            raise ArgumentError(f"shape {shape} of {dtype} is too large for any array")
-        memory = _Memory(nbytes, device)
+        memory = _Memory(math.prod(shape) * dtype.itemsize, device)
         strides = dense_strides(shape, dtype.itemsize, order)
         return cls(View(memory.allocation.pointer, shape, strides, dtype, device), memory)
 
@@ -104,12 +110,11 @@ class DeviceArray(Strided):
     ) -> object:
         if dl_device is not None and tuple(dl_device) == (dlpack.CPU, 0) and copy is not False:
             host = self.to_numpy()
-            view = View(address_of(host), host.shape, host.strides, host.dtype, "cpu")
-            return dlpack.export(view, host, max_version, copied=True)
+            return dlpack.export(view_of(host), host, max_version, copied=True)
         if copy or (dl_device is not None and tuple(dl_device) != self.__dlpack_device__()):
             raise BufferError("a DeviceArray lends only its own memory: copy it with pt.copy")
         if stream != dlpack.NO_ORDERING:
-            self._memory.order_before(DEFAULT_STREAM if stream is None or stream == LEGACY_STREAM else stream)
+            self._memory.order_before(DEFAULT_STREAM if stream is None else protocol_stream(stream))
         self._memory.allocation.share()
         return dlpack.export(self._view, self._memory, max_version)
 
@@ -147,12 +152,23 @@ def _resolve_shape(asked: Any, old: Shape) -> Shape:
     return axes.normalise_shape(extents)
 
 
-class DeviceArrayAdapter(Adapter):
-    def borrow(self, array: DeviceArray, write: bool) -> Operand:
-        return Operand(array._view, array._memory, self)
+def plain_empty(shape: Shape, dtype: DType, device: str, order: str = "C") -> NumpyArray | DeviceArray:
+    """An array that can hold any result: NumPy's on the CPU, a DeviceArray on a GPU."""
+    if device == "cpu":
+        return np.empty(shape, dtype, "F" if order == "F" else "C")
+    return DeviceArray.allocate(shape, dtype, device, order)
+
+
+class PlainAdapter(Adapter):
+    """For a type whose results are `plain_empty`'s."""
 
     def empty(self, shape: Shape, dtype: DType, device: str, order: str = "C") -> Any:
         return plain_empty(shape, dtype, device, order)
+
+
+class DeviceArrayAdapter(PlainAdapter):
+    def borrow(self, array: DeviceArray, write: bool) -> Operand:
+        return Operand(array._view, array._memory, self)
 
     def signature(self, array: DeviceArray) -> Signature | None:
         if array._memory.last_use is not None:
@@ -176,16 +192,6 @@ class DeviceArrayAdapter(Adapter):
         operand.owner.used_on(stream)
         if stream != DEFAULT_STREAM:  # in whose order it will be freed
             cuda.keep_alive(operand.owner, operand.view.device, stream)
-
-
-def plain_empty(shape: Shape, dtype: DType, device: str, order: str = "C") -> NumpyArray | DeviceArray:
-    """An array that can hold any result: NumPy's on the CPU, a DeviceArray on a GPU."""
-    if device != "cpu":
-        return DeviceArray.allocate(shape, dtype, device, order)
-    try:
-        return np.empty(shape, dtype, "F" if order == "F" else "C")
-    except ValueError:
-        raise ArgumentError(f"shape {shape} of {dtype} is too large for any array") from None
 
 
 ADAPTER = DeviceArrayAdapter()

@@ -3,15 +3,13 @@
 from typing import Any
 
 from permutile.arrays import dlpack
-from permutile.arrays.adapter import DEFAULT_STREAM, LEGACY_STREAM, Adapter, Operand
-from permutile.arrays.device_array import plain_empty
-from permutile.dtypes import DType
+from permutile.arrays.adapter import DEFAULT_STREAM, LEGACY_STREAM, Operand
+from permutile.arrays.device_array import PlainAdapter
 from permutile.errors import ArgumentError, UnsupportedError
 from permutile.runtime import cuda
-from permutile.view import Shape
 
 
-class DLPackAdapter(Adapter):
+class DLPackAdapter(PlainAdapter):
     def borrow(self, array: Any, write: bool) -> Operand:
         try:
             on_gpu = (
@@ -28,9 +26,6 @@ class DLPackAdapter(Adapter):
         if write and not writable:
             raise ArgumentError(f"the output, a {type(array).__name__}, is read-only through DLPack")
         return Operand(view, owner, self, stream)
-
-    def empty(self, shape: Shape, dtype: DType, device: str, order: str = "C") -> Any:
-        return plain_empty(shape, dtype, device, order)
 
 
 def _capsule(array: Any, stream: int | None) -> object:

@@ -6,6 +6,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from permutile.dtypes import as_dtype
 from permutile.view import View
 
 NumpyArray: TypeAlias = np.ndarray[Any, Any]
@@ -30,6 +31,10 @@ def ask_for_huge_pages(address: int, nbytes: int) -> None:
 
 def address_of(array: NumpyArray) -> int:
     return _word_at(id(array) + _DATA_OFFSET).value
+
+
+def view_of(array: NumpyArray) -> View:
+    return View(address_of(array), array.shape, array.strides, as_dtype(array.dtype), "cpu")
 
 
 class _Bytes:

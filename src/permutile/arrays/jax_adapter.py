@@ -10,10 +10,10 @@ from permutile.arrays import dlpack
 from permutile.arrays.adapter import Operand
 from permutile.arrays.device_array import plain_empty
 from permutile.arrays.dlpack_adapter import DLPackAdapter
-from permutile.arrays.host import NumpyArray, address_of
+from permutile.arrays.host import NumpyArray, address_of, view_of
 from permutile.dtypes import DType
 from permutile.errors import ArgumentError, UnsupportedError
-from permutile.view import Shape, View, dense_strides
+from permutile.view import Shape, dense_strides
 
 ALIGNMENT = 64  # XLA copies a host buffer that is aligned less well
 
@@ -38,10 +38,7 @@ class _HostBuffer:
         return dlpack.CPU, 0
 
     def __dlpack__(self, *, max_version: tuple[int, int] | None = None, **_: object) -> object:
-        array = self.array
-        return dlpack.export(
-            View(address_of(array), array.shape, array.strides, array.dtype, "cpu"), array, max_version
-        )
+        return dlpack.export(view_of(self.array), self.array, max_version)
 
 
 def _aligned_empty(shape: Shape, dtype: DType) -> NumpyArray:

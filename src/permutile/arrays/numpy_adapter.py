@@ -1,22 +1,21 @@
 """NumPy arrays. A result is a plain `ndarray`, whatever subclass came in."""
 
 import sys
-from typing import Any
 
 import numpy as np
 
-from permutile.arrays.adapter import Adapter, Allocator, Operand, Signature
-from permutile.arrays.device_array import plain_empty
-from permutile.arrays.host import NumpyArray, address_of
-from permutile.dtypes import DType, as_dtype
+from permutile.arrays.adapter import Allocator, Operand, Signature
+from permutile.arrays.device_array import PlainAdapter
+from permutile.arrays.host import NumpyArray, address_of, view_of
+from permutile.dtypes import DType
 from permutile.errors import ArgumentError, UnsupportedError
-from permutile.view import Shape, View
+from permutile.view import Shape
 
 # Asking for `flags.writeable` by name warns on the results of `np.broadcast_arrays`, even if we only read.
 _WRITEABLE = 0x400
 
 
-class NumpyAdapter(Adapter):
+class NumpyAdapter(PlainAdapter):
     def borrow(self, array: NumpyArray, write: bool) -> Operand:
         masked = sys.modules.get("numpy.ma")
         if masked is not None and isinstance(array, masked.MaskedArray):
@@ -26,11 +25,7 @@ class NumpyAdapter(Adapter):
         plain = np.asarray(array)  # a subclass may misreport its own shape
         if write and not plain.flags.writeable:
             raise ArgumentError("the output array is read-only")
-        view = View(address_of(plain), plain.shape, plain.strides, as_dtype(plain.dtype), "cpu")
-        return Operand(view, array, self)
-
-    def empty(self, shape: Shape, dtype: DType, device: str, order: str = "C") -> Any:
-        return plain_empty(shape, dtype, device, order)
+        return Operand(view_of(plain), array, self)
 
     def signature(self, array: NumpyArray) -> Signature | None:
         if type(array) is not np.ndarray:

@@ -9,6 +9,7 @@ import numpy as np
 
 from permutile.arrays import cuda_interface, device_array, dlpack_adapter, numpy_adapter
 from permutile.arrays.adapter import Adapter, Operand
+from permutile.dtypes import SCALAR_TYPES
 from permutile.errors import ArgumentError, UnsupportedError
 
 # A module that the caller may have imported, its class of arrays, and our module for that class.
@@ -32,7 +33,7 @@ def adapter_of(obj: Any) -> Adapter | None:
 
 
 def _find_adapter(obj: Any) -> Adapter | None:
-    if isinstance(obj, (int, float, complex, np.generic)):
+    if isinstance(obj, SCALAR_TYPES):
         return None
     for framework, class_name, module in _FRAMEWORKS:
         if isinstance(obj, getattr(sys.modules.get(framework), class_name, ())):

@@ -3,13 +3,12 @@
 from typing import Any, NoReturn, Self
 
 from permutile.arrays.adapter import Adapter, Operand, Signature
-from permutile.arrays.device_array import plain_empty
+from permutile.arrays.device_array import PlainAdapter
 from permutile.arrays.dynamo import outside_graphs
 from permutile.arrays.registry import adapter_of, borrow, register
 from permutile.arrays.strided import Strided
-from permutile.dtypes import DType
 from permutile.errors import ArgumentError, UnsupportedError
-from permutile.view import Shape, View
+from permutile.view import View
 
 
 class Window(Strided):
@@ -42,7 +41,7 @@ def view(x: Any) -> Window:
     return Window(x if adapter_of(x) else operand.owner, operand.adapter, whole, whole)
 
 
-class WindowAdapter(Adapter):
+class WindowAdapter(PlainAdapter):
     """Its operands carry the adapter of the array behind it, which makes results and orders streams."""
 
     def borrow(self, window: Window, write: bool) -> Operand:
@@ -52,9 +51,6 @@ class WindowAdapter(Adapter):
         return operand._replace(
             view=window._view._replace(pointer=operand.view.pointer + window._view.pointer)
         )
-
-    def empty(self, shape: Shape, dtype: DType, device: str, order: str = "C") -> Any:
-        return plain_empty(shape, dtype, device, order)
 
     def wrote(self, window: Window) -> None:
         window._adapter.wrote(window._array)

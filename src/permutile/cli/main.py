@@ -12,8 +12,7 @@ import typer
 
 from permutile import layout
 from permutile.arrays import as_device
-from permutile.axes import normalise_axes, normalise_shape, pick
-from permutile.cli import machine
+from permutile.axes import normalise_axes, pick
 from permutile.cli.files.convert import convert
 from permutile.cli.messages import warn
 from permutile.cli.parsing import parse_bytes, parse_integers, parse_shape, parse_sizes
@@ -125,7 +124,7 @@ def explain(
     device: Device = "cpu",
 ) -> None:
     """Show how a permutation is simplified, and its kernel."""
-    typer.echo(layout.explain(normalise_shape(parse_shape(shape)), _parse_axes(axes), dtype, device))
+    typer.echo(layout.explain(parse_shape(shape), _parse_axes(axes), dtype, device))
 
 
 @command
@@ -166,6 +165,8 @@ def bench(
 @command
 def info() -> None:
     """Show the processors, cache and versions in use."""
+    from permutile.cli import machine
+
     for name, fact in machine.facts().items():
         typer.echo(f"{name:15}{fact}")
 

@@ -1,6 +1,7 @@
 """Arrays that have no memory to lend yet, or that carry a history, go through their framework's machinery.
 
-The modules that `route` gives have the layout functions of `api`, with the same signatures.
+The modules that `route` gives have the layout functions of `api`, with the same signatures. Those for
+eager calls also have `check(x, out)`, which raises if the framework rules out that kind of input or output.
 """
 
 import functools

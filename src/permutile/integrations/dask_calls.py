@@ -10,17 +10,20 @@ import numpy as np
 
 from permutile import arrays, layout
 from permutile.axes import broadcast_shapes, normalise_axes
-from permutile.dtypes import DType, as_dtype
+from permutile.dtypes import SCALAR_TYPES, DType, after_cast
 from permutile.errors import ArgumentError, UnsupportedError
 from permutile.view import Shape
 
 
-def permute(x: Any, axes: Any = None, *, out: Any = None, dtype: Any = None) -> Any:
+def check(x: Any, out: Any) -> None:
     _refuse_out(out)
     _check_blocks(x)
+
+
+def permute(x: Any, axes: Any = None, *, out: Any = None, dtype: Any = None) -> Any:
+    check(x, out)
     order = normalise_axes(axes, x.shape)
-    target = x.dtype if dtype is None else as_dtype(dtype)
-    layout.check_cast(x.dtype, target)
+    target = after_cast(x.dtype, dtype)
     return da.blockwise(
         _permute_block, order, x, range(x.ndim), axes=order, target=target, meta=_meta(x, x.ndim, target)
     )
@@ -36,14 +39,11 @@ def rearrange(x: Any, pattern: str, /, *, out: Any = None, dtype: Any = None, **
 
 def elementwise(fn: Callable[..., Any], *operands: Any, out: Any = None, dtype: Any = None) -> Any:
     _refuse_out(out)
-    lazy = {place: _as_dask(operand) for place, operand in enumerate(operands) if not _is_scalar(operand)}
+    lazy = {place: _as_dask(x) for place, x in enumerate(operands) if not isinstance(x, SCALAR_TYPES)}
     # An unknown extent is Dask's to check, when it learns it.
     rank = len(broadcast_shapes([tuple(1 if np.isnan(n) else n for n in x.shape) for x in lazy.values()]))
     kinds = tuple(lazy[place].dtype if place in lazy else operand for place, operand in enumerate(operands))
-    target = layout.result_dtype(fn, kinds)
-    if dtype is not None:
-        layout.check_cast(target, as_dtype(dtype))
-        target = as_dtype(dtype)
+    target = after_cast(layout.infer(fn, kinds).dtype, dtype)
     task = _Elementwise(
         fn, tuple(None if place in lazy else value for place, value in enumerate(operands)), target
     )
@@ -82,11 +82,7 @@ class _Elementwise:
 
 def _as_array(block: Any) -> Any:
     """The block of a reduction to rank 0 is a scalar."""
-    return np.asarray(block) if _is_scalar(block) else block
-
-
-def _is_scalar(operand: Any) -> bool:
-    return isinstance(operand, int | float | complex | np.generic)
+    return np.asarray(block) if isinstance(block, SCALAR_TYPES) else block
 
 
 def _as_dask(operand: Any) -> Any:

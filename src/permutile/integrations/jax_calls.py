@@ -6,31 +6,33 @@ from typing import Any, NoReturn
 
 from permutile import layout
 from permutile.arrays.jax_adapter import can_hold, check_dtype
-from permutile.axes import normalise_axes
-from permutile.dtypes import as_dtype
+from permutile.axes import check_order, normalise_axes
+from permutile.dtypes import after_cast
 from permutile.errors import ArgumentError, UnsupportedError
 from permutile.integrations.jax_primitive import permute_p
 
 
-def permute(x: Any, axes: Any = None, *, out: Any = None, dtype: Any = None) -> Any:
+def check(x: Any, out: Any) -> None:
     if out is not None:
         raise ArgumentError(
             "JAX arrays are immutable, so there is no out= for a traced one: use the returned array"
         )
     check_dtype(x.dtype)
-    target = x.dtype if dtype is None else as_dtype(dtype)
+
+
+def permute(x: Any, axes: Any = None, *, out: Any = None, dtype: Any = None) -> Any:
+    check(x, out)
+    target = after_cast(x.dtype, dtype)
     if not can_hold(target):
         raise UnsupportedError(f"a traced JAX array cannot hold {target}; 64-bit types need jax_enable_x64")
-    layout.check_cast(x.dtype, target)
     return permute_p.bind(x, axes=normalise_axes(axes, x.shape), dtype=target)
 
 
 def contiguous(x: Any, order: str = "C") -> Any:
-    if order == "C":
-        return x
+    check_order(order)
     if order == "F":
         raise UnsupportedError("a traced JAX array has no Fortran order: XLA chooses its layout")
-    raise ArgumentError(f'order is "C" or "F", not {order!r}')
+    return x
 
 
 def copy(x: Any, *, out: Any = None, dtype: Any = None, device: Any = None) -> Any:

@@ -12,7 +12,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from permutile import arrays, layout
-from permutile.arrays.device_array import plain_empty
+from permutile.arrays.device_array import PlainAdapter
 from permutile.arrays.host import ask_for_huge_pages
 from permutile.arrays.jax_adapter import local_devices
 from permutile.axes import batched_axes, inverse_axes
@@ -28,7 +28,7 @@ _platforms_used: set[str] = set()
 
 
 def _eager(x: Any, *, axes: Shape, dtype: DType) -> Any:
-    return layout.permute(jnp.asarray(x), axes, None, dtype)
+    return layout.permute(jnp.asarray(x), axes, None, dtype, compiled=True)
 
 
 def _abstract(x: Any, *, axes: Shape, dtype: DType) -> Any:
@@ -67,16 +67,13 @@ class _XlaBuffer(NamedTuple):
     stream: int | None
 
 
-class _XlaAdapter(arrays.Adapter):
+class _XlaAdapter(PlainAdapter):
     """XLA lends its buffers in the order of its stream, which is the one that we launch on."""
 
     has_current_stream = True
 
     def borrow(self, buffer: _XlaBuffer, write: bool) -> arrays.Operand:
         return arrays.Operand(buffer.view, buffer, self, buffer.stream)
-
-    def empty(self, shape: Shape, dtype: DType, device: str, order: str = "C") -> Any:
-        return plain_empty(shape, dtype, device, order)
 
 
 @functools.lru_cache
@@ -96,7 +93,7 @@ def _execute(call: xla_ffi.Call) -> None:
     )
     if call.stream is None:
         ask_for_huge_pages(out.view.pointer, out.view.nbytes)
-        layout.permute(arrays.as_numpy(x.view), axes, arrays.as_numpy(out.view), target)
+        layout.permute(arrays.as_numpy(x.view), axes, arrays.as_numpy(out.view), target, compiled=True)
         return
     with cuda.stream(call.stream):  # XLA may run us on a thread that is inside `pt.stream`
         layout.permute(x, axes, out, target)

@@ -8,14 +8,18 @@ import torch
 from permutile import layout
 from permutile.arrays import as_device
 from permutile.arrays.torch_adapter import check_strided, needs_gradient, torch_dtype
-from permutile.axes import normalise_axes
-from permutile.dtypes import as_dtype
+from permutile.axes import check_order, normalise_axes
+from permutile.dtypes import after_cast, as_dtype
 from permutile.errors import ArgumentError, UnsupportedError
 from permutile.integrations.torch_operator import is_traced, move
 
 
 def is_needed(x: torch.Tensor) -> bool:
     return needs_gradient(x) or is_traced()
+
+
+def check(x: torch.Tensor, out: Any) -> None:
+    check_strided(x)
 
 
 def permute(x: torch.Tensor, axes: Any = None, *, out: Any = None, dtype: Any = None) -> Any:
@@ -26,8 +30,7 @@ def permute(x: torch.Tensor, axes: Any = None, *, out: Any = None, dtype: Any = 
 
 
 def contiguous(x: torch.Tensor, order: str = "C") -> torch.Tensor:
-    if order not in ("C", "F"):
-        raise ArgumentError(f'order is "C" or "F", not {order!r}')
+    check_order(order)
     check_strided(x)
     axes = tuple(range(x.ndim))[:: 1 if order == "C" else -1]
     if x.permute(axes).is_contiguous():
@@ -84,12 +87,11 @@ def _deliver(result: torch.Tensor, out: torch.Tensor | None) -> torch.Tensor:
 def _result_dtype(x: torch.Tensor, spec: Any) -> torch.dtype:
     if spec is None:
         return x.dtype
-    dtype = torch_dtype(as_dtype(spec))
+    dtype = torch_dtype(after_cast(as_dtype(x.dtype), spec))
     if dtype is None:
         raise UnsupportedError(
             f"torch has no dtype {as_dtype(spec)}, so it cannot differentiate or trace this cast"
         )
-    layout.check_cast(as_dtype(x.dtype), as_dtype(dtype))
     return dtype
 
 

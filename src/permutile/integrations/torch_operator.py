@@ -47,7 +47,7 @@ def _compute(
     x: torch.Tensor, axes: Sequence[int], dtype: torch.dtype | None = None, device: torch.device | None = None
 ) -> Any:
     if device is None or device == x.device:
-        return layout.permute(x, tuple(axes), None, None if dtype == x.dtype else dtype)
+        return layout.permute(x, tuple(axes), None, None if dtype == x.dtype else dtype, compiled=True)
     return layout.copy(x.permute(normalise_axes(axes, x.shape)), None, dtype, device)
 
 

@@ -13,10 +13,9 @@ if TYPE_CHECKING:
     from permutile.layout.choice import explain
     from permutile.layout.copies import contiguous, copy, permute, rearrange
     from permutile.layout.creation import arange, empty, fill, full, ones, zeros
+    from permutile.layout.inference import infer
     from permutile.layout.mapping import elementwise
-    from permutile.layout.move import check_cast
     from permutile.layout.patterns import recipe
-    from permutile.layout.result_type import result_dtype
 else:
     __getattr__ = lazy.importer(
         globals(),
@@ -24,16 +23,14 @@ else:
             "choice": ["explain"],
             "copies": ["contiguous", "copy", "permute", "rearrange"],
             "creation": ["arange", "empty", "fill", "full", "ones", "zeros"],
+            "inference": ["infer"],
             "mapping": ["elementwise"],
-            "move": ["check_cast"],
             "patterns": ["recipe"],
-            "result_type": ["result_dtype"],
         },
     )
 
 __all__ = [
     "arange",
-    "check_cast",
     "contiguous",
     "copy",
     "elementwise",
@@ -41,10 +38,10 @@ __all__ = [
     "explain",
     "fill",
     "full",
+    "infer",
     "ones",
     "permute",
     "rearrange",
     "recipe",
-    "result_dtype",
     "zeros",
 ]

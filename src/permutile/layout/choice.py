@@ -4,15 +4,14 @@ import math
 from typing import Any, NamedTuple
 
 from permutile.arrays import as_device
-from permutile.axes import inverse_axes, normalise_axes, normalise_shape, pick, transpose
+from permutile.axes import check_size, inverse_axes, normalise_axes, normalise_shape, pick, transpose
 from permutile.dtypes import DType, as_dtype
 from permutile.errors import DeviceError
 from permutile.kernel.compiled import CompiledKernel
 from permutile.kernel.partitions import grid_of
 from permutile.layout import kernels
 from permutile.layout.canonical import memory_order, simplify_move
-from permutile.layout.move import Move
-from permutile.layout.results import check_size
+from permutile.layout.move import COMPILED_MOVE, Move
 from permutile.layout.tasks import kernel_arguments, prepare_launch
 from permutile.runtime.backends import backend_for
 from permutile.runtime.host import named_target
@@ -111,5 +110,5 @@ def explain(shape: Any, axes: Any, dtype: Any, device: Any) -> str:
         if device != "cuda":
             raise
         problem = problem._replace(device="cuda, not present here")
-        return choose(problem, Move(), named_target(ABSENT_GPU)).report()
-    return choose(problem, Move()).report()
+        return choose(problem, COMPILED_MOVE, named_target(ABSENT_GPU)).report()
+    return choose(problem, COMPILED_MOVE).report()

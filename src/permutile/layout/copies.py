@@ -4,30 +4,29 @@ from collections.abc import Hashable, Mapping
 from typing import Any
 
 from permutile.arrays import Operand, as_device, borrow
-from permutile.axes import as_integers, is_contiguous, normalise_axes, reshape, transpose
-from permutile.dtypes import as_dtype
-from permutile.errors import ArgumentError
+from permutile.axes import as_integers, check_order, is_contiguous, normalise_axes, split, transpose
+from permutile.dtypes import after_cast
 from permutile.layout.execute import execute
-from permutile.layout.move import MOVE, check_cast
+from permutile.layout.move import COMPILED_MOVE, MOVE
 from permutile.layout.patterns import recipe
 from permutile.layout.results import Result, destination
 from permutile.layout.transfer import transfer
 from permutile.layout.warm import Call, replay
-from permutile.view import Shape, View
 
 
-def permute(x: Any, axes: Any, out: Any, dtype: Any) -> Any:
+def permute(x: Any, axes: Any, out: Any, dtype: Any, *, compiled: bool = False) -> Any:
+    """`compiled` rules out NumPy's help. The frameworks' operators ask for it, as they also serve plans."""
     request = ("reverse", dtype) if axes is None else ("permute", as_integers(axes), dtype)
     if (done := replay(request, (x,), out)) is not None:
         return done
     source = borrow(x)
     source = source._replace(view=transpose(source.view, normalise_axes(axes, source.view.shape)))
-    return execute(MOVE, destination(_result_of(source, dtype), out), [source], Call(request, (x,)))
+    target = destination(_result_of(source, dtype), out)
+    return execute(COMPILED_MOVE if compiled else MOVE, target, [source], Call(request, (x,)))
 
 
 def contiguous(x: Any, order: Any) -> Any:
-    if not isinstance(order, str) or order not in ("C", "F"):
-        raise ArgumentError(f'order must be "C" or "F", not {order!r}')
+    check_order(order)
     request = ("contiguous", order)
     if (done := replay(request, (x,), None)) is not None:
         return done
@@ -59,21 +58,13 @@ def rearrange(x: Any, pattern: str, out: Any, dtype: Any, sizes: Mapping[str, An
     if (done := replay(request, (x,), out)) is not None:
         return done
     source = borrow(x)
-    split, axes, final = recipe(pattern, source.view.shape, sizes)
+    parts, axes, final = recipe(pattern, source.view.shape, sizes)
     target = destination(_result_of(source, dtype)._replace(shape=final), out)
-    source = source._replace(view=transpose(_split(source.view, split), axes))
-    output = target.operand._replace(view=_split(target.operand.view, source.view.shape))
+    source = source._replace(view=transpose(split(source.view, parts), axes))
+    output = target.operand._replace(view=split(target.operand.view, source.view.shape))
     return execute(MOVE, target._replace(operand=output), [source], Call(request, (x,)))
-
-
-def _split(view: View, shape: Shape) -> View:
-    parts = reshape(view, shape)
-    assert parts is not None, "splitting an axis never needs a copy"
-    return parts
 
 
 def _result_of(source: Operand, dtype: Any) -> Result:
     view = source.view
-    wanted = view.dtype if dtype is None else as_dtype(dtype)
-    check_cast(view.dtype, wanted)
-    return Result(source.adapter, view.shape, wanted, view.device)
+    return Result(source.adapter, view.shape, after_cast(view.dtype, dtype), view.device)

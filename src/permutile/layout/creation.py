@@ -10,14 +10,13 @@ from permutile.arrays import Adapter, adapter_of, as_device, borrow
 from permutile.arrays.device_array import ADAPTER as DEVICE_ARRAYS
 from permutile.arrays.numpy_adapter import ADAPTER as NUMPY
 from permutile.axes import index, normalise_shape
-from permutile.dtypes import FLOAT64, INT64, DType, as_dtype, kind, unsigned
+from permutile.dtypes import FLOAT64, INT64, DType, as_dtype, check_cast, kind, unsigned
 from permutile.errors import ArgumentError
 from permutile.kernel.arguments import Output
 from permutile.layout import kernels
 from permutile.layout.canonical import simplify, split_elements, widest_word
 from permutile.layout.elements import element_bytes, held
 from permutile.layout.execute import execute
-from permutile.layout.move import check_cast
 from permutile.layout.results import Result, destination
 from permutile.layout.tasks import CALLS_KEPT, Step, Task, kernel_arguments, prepare_launch, rebased
 from permutile.layout.warm import Call, replay

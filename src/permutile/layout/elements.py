@@ -7,11 +7,10 @@ import numpy as np
 
 from permutile.arrays import adapter_of, borrow
 from permutile.arrays.host import NumpyArray
-from permutile.dtypes import DType, kind
+from permutile.dtypes import DType, check_cast, kind
 from permutile.errors import ArgumentError, PermutileError
 from permutile.language import numbers
 from permutile.layout.copies import copy
-from permutile.layout.move import check_cast
 
 CASTS_KEPT = 256  # a cast by the language's rules takes ten microseconds, and programs use few values
 

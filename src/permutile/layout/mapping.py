@@ -7,14 +7,13 @@ import numpy as np
 
 from permutile.arrays import Operand, borrow, result_adapter
 from permutile.axes import broadcast_shapes
-from permutile.dtypes import DType, as_dtype, kind
+from permutile.dtypes import SCALAR_TYPES, after_cast, kind
 from permutile.errors import ArgumentError
 from permutile.kernel.fingerprint import Volatile, fingerprint
 from permutile.layout import kernels
 from permutile.layout.canonical import simplify
 from permutile.layout.execute import execute
-from permutile.layout.move import check_cast
-from permutile.layout.result_type import result_dtype
+from permutile.layout.inference import Inferred, infer
 from permutile.layout.results import Result, destination
 from permutile.layout.tasks import (
     CALLS_KEPT,
@@ -30,15 +29,16 @@ from permutile.runtime.caches import Bounded
 from permutile.targets import Target
 from permutile.view import View
 
-_SCALARS = (int, float, complex, np.generic)
-_dtypes: Bounded[Hashable, DType] = Bounded(CALLS_KEPT)
+_inferred: Bounded[Hashable, Inferred] = Bounded(CALLS_KEPT)
 
 
 class _Map(Task):
     """`operands` has None in the place of each array, and a value of the right type for each scalar."""
 
-    def __init__(self, fn: Callable[..., Any], operands: Sequence[Any], key: Hashable | None) -> None:
-        self.fn, self.operands, self.key = fn, operands, key
+    def __init__(
+        self, fn: Callable[..., Any], operands: Sequence[Any], inferred: Inferred, key: Hashable | None
+    ) -> None:
+        self.fn, self.operands, self.inferred, self.key = fn, operands, inferred, key
 
     def prepare(self, views: Sequence[View], target: Target) -> Step:
         places = [0, *(place for place in range(1, len(views)) if not is_output(views[place], views[0]))]
@@ -55,7 +55,13 @@ class _Map(Task):
             else:
                 roles.append("output")
         launch = prepare_launch(kernels.elementwise, arguments, fn=self.fn, roles=tuple(roles))
-        return rebased(launch, views, dict(zip(places, simple, strict=True)))
+        run, inferred = rebased(launch, views, dict(zip(places, simple, strict=True))), self.inferred
+
+        def checked(pointers: Sequence[int], scalars: Sequence[Any], stream: int) -> None:
+            inferred.check(scalars)
+            run(pointers, scalars, stream)
+
+        return checked if inferred.narrowings else run
 
 
 def elementwise(fn: Callable[..., Any], operands: Sequence[Any], out: Any, dtype: Any) -> Any:
@@ -67,13 +73,11 @@ def elementwise(fn: Callable[..., Any], operands: Sequence[Any], out: Any, dtype
 
     inputs = [borrow(array) for array in arrays]
     dtypes = iter([operand.view.dtype for operand in inputs])
-    natural = _result_dtype(fn, [next(dtypes) if slot is None else slot for slot in slots], key)
-    wanted = natural if dtype is None else as_dtype(dtype)
-    check_cast(natural, wanted)
+    inferred = _infer(fn, [next(dtypes) if slot is None else slot for slot in slots], key)
     shape = broadcast_shapes([operand.view.shape for operand in inputs])
-    result = Result(result_adapter(inputs), shape, wanted, _device(inputs, out))
+    result = Result(result_adapter(inputs), shape, after_cast(inferred.dtype, dtype), _device(inputs, out))
     target = destination(result, out, broadcasts=True)
-    return execute(_Map(fn, slots, key), target, inputs, Call((key, dtype), arrays), scalars)
+    return execute(_Map(fn, slots, inferred, key), target, inputs, Call((key, dtype), arrays), scalars)
 
 
 def _sort(operands: Sequence[Any]) -> tuple[list[Any], list[Any], list[Any], Hashable]:
@@ -85,7 +89,7 @@ def _sort(operands: Sequence[Any]) -> tuple[list[Any], list[Any], list[Any], Has
         # As a scalar, a NumPy array of rank 0 can also go to a GPU.
         if type(operand) is np.ndarray and not operand.ndim and kind(operand.dtype) != "opaque":
             operand = operand[()]
-        if isinstance(operand, _SCALARS):
+        if isinstance(operand, SCALAR_TYPES):
             scalars.append(operand)
             slots.append(operand)
             kinds.append(operand.dtype if isinstance(operand, np.generic) else (type(operand),))
@@ -96,12 +100,12 @@ def _sort(operands: Sequence[Any]) -> tuple[list[Any], list[Any], list[Any], Has
     return arrays, scalars, slots, tuple(kinds)
 
 
-def _result_dtype(fn: Callable[..., Any], operands: Sequence[Any], key: Hashable | None) -> DType:
+def _infer(fn: Callable[..., Any], operands: Sequence[Any], key: Hashable | None) -> Inferred:
     if key is None:
-        return result_dtype(fn, operands)
+        return infer(fn, operands)
     key = (key, *[operand for operand in operands if isinstance(operand, np.dtype)])
-    known = _dtypes.get(key)
-    return _dtypes.put(key, result_dtype(fn, operands)) if known is None else known
+    known = _inferred.get(key)
+    return _inferred.put(key, infer(fn, operands)) if known is None else known
 
 
 def _device(inputs: Sequence[Operand], out: Any) -> str:

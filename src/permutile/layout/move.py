@@ -4,11 +4,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from permutile.arrays import as_numpy, borrow
-from permutile.arrays.host import NumpyArray, address_of
+from permutile.arrays import as_numpy
+from permutile.arrays.host import NumpyArray, address_of, view_of
 from permutile.axes import broadcast, merge
-from permutile.dtypes import DType, kind
-from permutile.errors import UnsupportedError
 from permutile.layout import handoff, kernels
 from permutile.layout.canonical import simplify, simplify_move
 from permutile.layout.tasks import Step, Task, is_output, kernel_arguments, prepare_launch, rebased
@@ -49,7 +47,7 @@ class Move(Task):
         """A step that takes two NumPy arrays, for any alignment. Only the CPU's own schedule has one."""
         if not out.nbytes or backend_for("cpu").target.schedule != "cpu":
             return None
-        step = self.step([borrow(out).view, borrow(source).view])
+        step = self.step([view_of(out), view_of(source)])
         if isinstance(step, Launch) and step.between_numpy is not None:
             return step.between_numpy
         return lambda out, source: step((address_of(out), address_of(source)), (), 0)
@@ -63,22 +61,7 @@ class Move(Task):
         return replace(self.hints, block_order=tuple(dict.fromkeys([*named, *range(len(simple.shape))])))
 
 
-MOVE = Move(may_delegate=True)
-
-
-def check_cast(source: DType, target: DType) -> None:
-    if source == target:
-        return
-    for dtype in (source, target):
-        if kind(dtype) == "opaque":
-            raise UnsupportedError(
-                f"cannot cast {source} to {target}: {dtype} can be moved, but not converted"
-            )
-    if kind(source) == "complex" and kind(target) not in ("complex", "bool"):
-        raise UnsupportedError(
-            f"cannot cast {source} to {target}: a complex number would lose its imaginary part. "
-            "Use elementwise with tl.real or tl.abs"
-        )
+MOVE, COMPILED_MOVE = Move(may_delegate=True), Move()
 
 
 def _stay(pointers: Sequence[int], scalars: Sequence[Any], stream: int) -> None:

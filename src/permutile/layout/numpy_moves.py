@@ -12,13 +12,12 @@ from typing import TYPE_CHECKING, Any
 
 from numpy import empty, may_share_memory, ndarray
 
-from permutile.arrays.host import NumpyArray
+from permutile.arrays.host import NumpyArray, view_of
 from permutile.axes import MAX_RANK
 from permutile.layout import handoff
 from permutile.layout.patterns import recipe
 from permutile.overlap import overlaps_itself
 from permutile.runtime.caches import launch_cache
-from permutile.view import View
 
 if TYPE_CHECKING:
     from permutile.layout.move import Move
@@ -92,7 +91,7 @@ def copy(source: NumpyArray, out: Any, task: Move | None = None) -> NumpyArray |
 def _fits(out: NumpyArray, source: NumpyArray) -> bool:
     if out.shape != source.shape or out.dtype != source.dtype:
         return False
-    return out.flags.forc or not overlaps_itself(View(0, out.shape, out.strides, out.dtype, "cpu"))
+    return out.flags.forc or not overlaps_itself(view_of(out))
 
 
 def _plain_move() -> Move:

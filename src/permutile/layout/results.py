@@ -1,21 +1,14 @@
 """Where a call writes: the caller's `out`, once it is checked, or a new array; and temporaries."""
 
-import math
-import sys
 from typing import Any, NamedTuple
 
 from permutile.arrays import Adapter, Operand, adapter_of, borrow
-from permutile.axes import broadcast
+from permutile.axes import broadcast, check_size
 from permutile.dtypes import DType, unsigned
 from permutile.errors import ArgumentError
 from permutile.layout.canonical import packed_like
 from permutile.overlap import overlaps_itself
 from permutile.view import Shape, View
-
-
-def check_size(shape: Shape, dtype: DType) -> None:
-    if math.prod(filter(None, shape)) * max(dtype.itemsize, 1) > sys.maxsize:
-        raise ArgumentError(f"shape {shape} of {dtype} is too large for any array")
 
 
 class Result(NamedTuple):
@@ -38,7 +31,8 @@ class Result(NamedTuple):
             raise ArgumentError(f"out has shape {out.shape}, but the result has shape {self.shape}")
         if out.dtype != self.dtype:
             raise ArgumentError(
-                f"out has dtype {out.dtype}, but the result has dtype {self.dtype}. A cast needs dtype="
+                f"out has dtype {out.dtype}, but the result has dtype {self.dtype}. "
+                "To cast, pass dtype=out.dtype"
             )
         if overlaps_itself(out):
             raise ArgumentError(

@@ -8,12 +8,12 @@ from pathlib import Path
 
 from rich import progress
 
-from permutile import axes, layout
+from permutile import axes
 from permutile.cli.files import npy
 from permutile.cli.files.output import whole_file
 from permutile.cli.files.transfer import failing_to, transfer, write_at
 from permutile.cli.messages import showing, stderr, warn
-from permutile.dtypes import DType, as_dtype
+from permutile.dtypes import DType, after_cast
 from permutile.errors import ArgumentError
 from permutile.layout.patterns import Recipe
 from permutile.view import Shape, View, dense_strides
@@ -35,13 +35,10 @@ def convert(
         with failing_to("read", source):
             array = stack.enter_context(npy.open_array(source))
         recipe = recipe_for(array.view.shape)
-        result_dtype = array.view.dtype if dtype is None else as_dtype(dtype)
-        layout.check_cast(array.view.dtype, result_dtype)
+        result_dtype = after_cast(array.view.dtype, dtype)
         _check_memory(memory, array.view, result_dtype)
 
-        split = axes.reshape(array.view, recipe.split)
-        assert split is not None  # splitting axes never needs a copy
-        moved = axes.transpose(split, recipe.axes)
+        moved = axes.transpose(axes.split(array.view, recipe.split), recipe.axes)
         header = npy.format_header(recipe.final, result_dtype)
         result = View(
             len(header), moved.shape, dense_strides(moved.shape, result_dtype.itemsize), result_dtype, "cpu"

@@ -66,8 +66,7 @@ def _read_header(path: Path, start: bytes) -> View:
         raise ArgumentError(f"{path} has a damaged .npy header: {first_line(error)[:200]}") from None
     if dtype.hasobject:
         raise UnsupportedError(f"{path} holds pickled Python objects, which permutile never loads")
-    itemsize = as_dtype(dtype).itemsize
-    strides = dense_strides(shape[::-1], itemsize)[::-1] if fortran_order else dense_strides(shape, itemsize)
+    strides = dense_strides(shape, as_dtype(dtype).itemsize, "F" if fortran_order else "C")
     return View(offset, shape, strides, dtype, "cpu")
 
 

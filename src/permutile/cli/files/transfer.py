@@ -32,7 +32,8 @@ def failing_to(verb: str, path: Path) -> Iterator[None]:
 def transfer(source: ArrayFile, target: ArrayFile, memory: int, advance: Callable[[int], None]) -> None:
     """The views have one shape, and the target's is in C order. `advance` is told of the bytes written."""
     views = merge([source.view, target.view])
-    if source.view.dtype == target.view.dtype:  # as raw bytes, a record keeps its padding
+    cast = None if source.view.dtype == target.view.dtype else target.view.dtype
+    if cast is None:  # as raw bytes, a record keeps its padding
         views = [view._replace(dtype=np.dtype(f"V{view.dtype.itemsize}")) for view in views]
     block = choose_block(views[0], views[1], memory // sum(view.dtype.itemsize for view in views))
     incoming, outgoing = (np.empty(math.prod(block) * view.dtype.itemsize, np.uint8) for view in views)
@@ -50,7 +51,7 @@ def transfer(source: ArrayFile, target: ArrayFile, memory: int, advance: Callabl
             if writing:
                 writing.result()
             packed = _packed(incoming, source_part)
-            pt.copy(packed, out=_packed(outgoing, target_part), dtype=target_part.dtype)
+            pt.copy(packed, out=_packed(outgoing, target_part), dtype=cast)
             writing = writer.submit(write, target_part)
             # Blocks go in C order, so all before this one is final. The advice starts writing it to the disk.
             final = target_part.pointer - flushed

@@ -10,7 +10,7 @@ from permutile.runtime.cuda.driver import (
 )
 from permutile.runtime.cuda.events import Event, is_capturing, keep_alive, order, record
 from permutile.runtime.cuda.memory import Allocation, allocate
-from permutile.runtime.cuda.streams import Stream, override, stream, synchronize
+from permutile.runtime.cuda.streams import Stream, handle_of, override, stream, synchronize
 from permutile.runtime.cuda.transfers import copy_to_device, copy_to_host
 
 __all__ = [
@@ -26,6 +26,7 @@ __all__ = [
     "device_of_pointer",
     "driver_version",
     "gpu",
+    "handle_of",
     "is_capturing",
     "keep_alive",
     "order",

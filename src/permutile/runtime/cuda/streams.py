@@ -51,15 +51,13 @@ def _new_stream() -> Stream:
     return _ring.get(place) or _ring.setdefault(place, Stream(place[0]))
 
 
-def _handle_of(s: Any) -> int:
+def handle_of(s: Any) -> int:
     if hasattr(s, "__cuda_stream__"):
         handle = s.__cuda_stream__()[1]
     else:
         handle = getattr(s, "cuda_stream", getattr(s, "ptr", s))  # torch's name, and CuPy's
     if isinstance(handle, bool) or not hasattr(handle, "__index__"):
-        raise ArgumentError(
-            f"stream takes torch's or CuPy's stream, a raw handle or None, not {type(s).__name__}"
-        )
+        raise ArgumentError(f"a stream is torch's or CuPy's, or a raw handle, not {type(s).__name__}")
     number = int(handle)
     if number not in _DEFAULT_HANDLES and number not in _ADDRESSES:
         raise ArgumentError(f"{number} is not the handle of a CUDA stream")
@@ -70,7 +68,7 @@ def _handle_of(s: Any) -> int:
 def stream(s: Any = None) -> Iterator[Any]:
     """Launches on this CUDA stream, which it yields: torch's, CuPy's, a raw handle, or a new one for None."""
     chosen = _new_stream() if s is None else s
-    token = _override.set(_handle_of(chosen))
+    token = _override.set(handle_of(chosen))
     try:
         yield chosen
     finally:
