@@ -22,16 +22,13 @@ DEAD_MODULES_KEPT = 512
 
 
 class _Parameters:
-    """What cuLaunchKernel reads: an array of one pointer, to the words."""
+    """What cuLaunchKernel reads: an array of one pointer, to the words. Only the first ones ever change."""
 
-    def __init__(self) -> None:
-        self._words = ctypes.create_string_buffer(PARAMETER_BYTES)
+    def __init__(self, first_bytes: int, last_words: bytes) -> None:
+        self._words = ctypes.create_string_buffer(bytes(first_bytes) + last_words)
         self._pointers = (ctypes.c_void_p * 1)(ctypes.addressof(self._words))
-        self.words = memoryview(self._words).cast("B")
+        self.first_words = memoryview(self._words).cast("B")[:first_bytes]
         self.address = ctypes.addressof(self._pointers)
-
-
-_spare_parameters: list[_Parameters] = []  # the driver call releases the GIL, so each launch borrows its own
 
 
 class CudaExecutable(Executable):
@@ -93,7 +90,8 @@ class CudaExecutable(Executable):
         """The warm path, so everything that can be looked up now is."""
         driver, device, pending = api(), self._gpu, faults.faults_of(self._gpu)
         launch, get_context = driver.cuLaunchKernel, driver.cuCtxGetCurrent
-        function, context, spare = self._function, int(device.context), _spare_parameters
+        function, context = self._function, int(device.context)
+        spare: list[_Parameters] = []  # the driver call releases the GIL, so each launch borrows its own
         default_stream = driver.CUstream(0)  # or the bindings would make one at every launch
         threads, shared_bytes = self.schedule.threads, self.schedule.scratch_bytes
 
@@ -104,9 +102,8 @@ class CudaExecutable(Executable):
             try:
                 parameters = spare.pop()
             except IndexError:
-                parameters = _Parameters()
-            words += last_words
-            parameters.words[: len(words)] = words
+                parameters = _Parameters(len(words), last_words)
+            parameters.first_words[:] = words
             status, current = get_context()
             foreign = status or int(current) != context
             if foreign:
