@@ -66,6 +66,21 @@ def test_new_threads_launch_and_are_left_without_a_context():
 
 
 @pytest.mark.gpu
+def test_a_context_of_the_callers_own_stays_current():
+    x, out = on_gpu(X), on_gpu(X)
+    scale(pt.partition(out, (128,)), x, 2.0)
+    # cuda-bindings 13 put a first parameter before the flags and the device.
+    arguments = (None, 0, 0) if driver.api().CUDA_VERSION >= 13000 else (0, 0)
+    context = driver.call("cuCtxCreate", *arguments)
+    try:
+        scale(pt.partition(out, (128,)), x, 3.0)
+        assert int(driver.call("cuCtxGetCurrent")) == int(context)
+        np.testing.assert_array_equal(out.to_numpy(), X * 3)
+    finally:
+        driver.call("cuCtxDestroy", context)
+
+
+@pytest.mark.gpu
 def test_arrays_on_two_devices_are_refused():
     with pytest.raises(pt.ArgumentError, match="dst is on cpu, x is on cuda:0"):
         copy(pt.partition(X.copy(), (128,)), on_gpu(X))

@@ -17,7 +17,7 @@ from permutile.view import Shape
 
 VECTOR_BYTES = 16
 BANK_BYTES = 4
-MAX_MICRO_BYTES = 64  # of a thread's own run, when vectors need several short axes
+MAX_MICRO_BYTES = 64  # of a thread's own run, when vectors of wide elements need several short axes
 MAX_TURNS = 16  # unrolled, so that their loads are all in flight together
 MAX_HELD_BYTES = 128  # bounds the registers that they take
 MAX_UNROLLED_WORK = 512  # points times operations: bounds the code
@@ -182,7 +182,7 @@ def _vector_box(stage: s.Stage, lead: s.Access) -> list[int]:
                 micro[axis] = step
                 return micro
             micro[axis], run = box[axis], run * box[axis]
-            if run * widest > MAX_MICRO_BYTES or math.lcm(run, lanes) * widest > MAX_MICRO_BYTES:
+            if math.lcm(run, lanes) * widest > (MAX_HELD_BYTES if widest < BANK_BYTES else MAX_MICRO_BYTES):
                 break
     along = lead.order[0]
     return [

@@ -89,11 +89,25 @@ class CudaExecutable(Executable):
     def _runner(self, blocks: int, last_words: bytes) -> Runner:
         """The warm path, so everything that can be looked up now is."""
         driver, device, pending = api(), self._gpu, faults.faults_of(self._gpu)
-        launch, get_context = driver.cuLaunchKernel, driver.cuCtxGetCurrent
-        function, context = self._function, int(device.context)
-        spare: list[_Parameters] = []  # the driver call releases the GIL, so each launch borrows its own
+        launch, context = driver.cuLaunchKernel, int(device.context)
+        function, threads, shared = self._function, self.schedule.threads, self.schedule.scratch_bytes
         default_stream = driver.CUstream(0)  # or the bindings would make one at every launch
-        threads, shared_bytes = self.schedule.threads, self.schedule.scratch_bytes
+        spare: list[_Parameters] = []  # the driver call releases the GIL, so each launch borrows its own
+
+        def launch_in_context(stream: int, address: int) -> None:
+            status, current = driver.cuCtxGetCurrent()
+            foreign = status or int(current) != context
+            if foreign:
+                call("cuCtxPushCurrent", device.context)
+            try:
+                if stream and not self._in_graph and driver.cuStreamIsCapturing(stream)[1]:
+                    self._in_graph = True
+                (status,) = launch(function, blocks, 1, 1, threads, 1, 1, shared, stream, address, 0)
+            finally:
+                if foreign:
+                    driver.cuCtxPopCurrent()
+            if status:
+                raise failure("cuLaunchKernel", status)
 
         def run(words: bytes, stream: int) -> None:
             if pending.record[0] or device.clutter >= 1:
@@ -104,32 +118,11 @@ class CudaExecutable(Executable):
             except IndexError:
                 parameters = _Parameters(len(words), last_words)
             parameters.first_words[:] = words
-            status, current = get_context()
-            foreign = status or int(current) != context
-            if foreign:
-                call("cuCtxPushCurrent", device.context)
-            try:
-                if stream and not self._in_graph and driver.cuStreamIsCapturing(stream)[1]:
-                    self._in_graph = True
-                (status,) = launch(
-                    function,
-                    blocks,
-                    1,
-                    1,
-                    threads,
-                    1,
-                    1,
-                    shared_bytes,
-                    stream or default_stream,
-                    parameters.address,
-                    0,
-                )
-            finally:
-                if foreign:
-                    driver.cuCtxPopCurrent()
+            address = parameters.address
+            # Trying is cheaper than asking: under another context, or none, the driver just refuses.
+            if stream or launch(function, blocks, 1, 1, threads, 1, 1, shared, default_stream, address, 0)[0]:
+                launch_in_context(stream, address)
             spare.append(parameters)
-            if status:
-                raise failure("cuLaunchKernel", status)
 
         return run
 
