@@ -3,6 +3,7 @@
 import inspect
 import itertools
 import math
+import sys
 import traceback
 from types import SimpleNamespace
 
@@ -363,3 +364,18 @@ def test_a_slip_in_plain_python_is_located_and_keeps_its_class():
 def test_tl_outside_a_kernel():
     with pytest.raises(pt.CompileError, match=r"only inside a @pt\.kernel"):
         tl.exp(1.0)
+
+
+def test_an_interrupt_as_a_trace_ends_leaves_no_kernel_running():
+    def interrupt(frame, event, _):
+        if event == "call" and frame.f_code.co_name == "__exit__":
+            raise KeyboardInterrupt
+
+    @pt.kernel
+    def interrupted(dst):
+        sys.setprofile(interrupt)
+
+    with pytest.raises(KeyboardInterrupt):
+        interrupted(pt.partition(np.zeros(1), (1,)))
+    with pytest.raises(pt.CompileError, match="only inside"):
+        tl.block_index()

@@ -1,9 +1,12 @@
 """Runs a kernel's Python, and words what goes wrong there in the language's terms."""
 
+import contextvars
 import dis
 import re
 import sys
+from collections.abc import Callable
 from types import TracebackType
+from typing import TypeVar
 
 from permutile.errors import CompileError, PermutileError
 from permutile.ir.nodes import Location
@@ -13,6 +16,8 @@ from permutile.language.engine import RUNNING, Engine
 from permutile.language.origins import is_users
 from permutile.language.recorder import Recorder
 from permutile.language.tile import Tile
+
+_Outcome = TypeVar("_Outcome")
 
 _RAISE = dis.opmap["RAISE_VARARGS"]
 # For each of Python's usual complaints, a CompileError that its handlers still catch.
@@ -37,18 +42,28 @@ _ADVICE = {
 }
 
 
-class running:
-    """A context in which operations go to this engine. Errors leave it with the user's frames only."""
+def run_on(engine: Engine, action: Callable[[], _Outcome]) -> _Outcome:
+    """Calls the action with its operations going to this engine."""
+
+    def run() -> _Outcome:
+        RUNNING.set(engine)
+        with _Diagnosis(engine):
+            return action()
+
+    # A context that is thrown away needs no undoing, which an interrupt could skip.
+    return contextvars.copy_context().run(run)
+
+
+class _Diagnosis:
+    """Errors leave it with the user's frames only."""
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
 
     def __enter__(self) -> None:
         self._engine.caller = sys._getframe(1)
-        self._token = RUNNING.set(self._engine)
 
     def __exit__(self, _: object, error: BaseException | None, traceback: TracebackType | None) -> None:
-        RUNNING.reset(self._token)
         self._engine.caller = None
         if not isinstance(error, Exception):
             return

@@ -18,7 +18,7 @@ from permutile.ir.prover import Mode, prove
 from permutile.ir.reports import index_error, printed_line
 from permutile.language import numbers
 from permutile.language.arguments import call_kernel
-from permutile.language.diagnosis import running
+from permutile.language.diagnosis import run_on
 from permutile.language.engine import Engine, Evaluated, Signature, here, kernel_name, refusal
 from permutile.language.numbers import Data
 from permutile.language.tracer import trace
@@ -56,8 +56,7 @@ def run(
     for number in outputs:
         memory[number] = memory[number].copy()
     for position in itertools.product(*map(range, host.grid)) if math.prod(host.grid) else ():
-        with running(_Block(fn, signature, host, memory, position)):
-            call_kernel(fn, signature)
+        run_on(_Block(fn, signature, host, memory, position), lambda: call_kernel(fn, signature))
     for number in outputs:
         _raw(arrays[number])[...] = memory[number]
 

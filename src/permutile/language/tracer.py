@@ -6,7 +6,7 @@ from typing import Any
 from permutile.ir import nodes as ir
 from permutile.ir.verifier import verify
 from permutile.language.arguments import call_kernel
-from permutile.language.diagnosis import running
+from permutile.language.diagnosis import run_on
 from permutile.language.engine import ScalarArgument, Signature
 from permutile.language.recorder import Recorder
 
@@ -15,9 +15,11 @@ __all__ = ["ScalarArgument", "Signature", "trace"]
 
 def trace(fn: Callable[..., Any], signature: Signature) -> ir.Program:
     recorder = Recorder(fn, signature)
-    with running(recorder):
+
+    def record() -> ir.Body:
         call_kernel(fn, signature)
-        body = recorder.finish()
-    program = ir.Program(recorder.name, signature.arrays, signature.scalars, body)
+        return recorder.finish()
+
+    program = ir.Program(recorder.name, signature.arrays, signature.scalars, run_on(recorder, record))
     verify(program)
     return program
