@@ -12,6 +12,20 @@ from permutile.language.merging import combine, is_same, joint_type
 from permutile.language.recorder import Recorder, Region
 from permutile.language.tile import Tile
 
+# Computing this many operations for nothing costs about what a tile's trip through a buffer does.
+MOST_SPARE_OPERATIONS = 4
+
+
+def _is_light(body: ir.Body) -> bool:
+    """Whether it is arithmetic, which cannot fail, and so little that it may run when it is not wanted."""
+    arithmetic = [node for node in body if isinstance(node, ir.Apply | ir.Cast)]
+    on_tiles = [node for node in arithmetic if node.shape]
+    return (
+        len(arithmetic) + sum(isinstance(node, ir.Broadcast) for node in body) == len(body)
+        and len(on_tiles) <= MOST_SPARE_OPERATIONS
+        and not any(isinstance(node, ir.Apply) and node.function in ir.COSTLY_FUNCTIONS for node in on_tiles)
+    )
+
 
 class Branches:
     """Call `begin` and `end` around each side, then `merge` for each result, then `finish`."""
@@ -57,8 +71,8 @@ class Branches:
 
     def finish(self) -> None:
         if_true, if_false = (side.body for side in self._sides)
-        if all(isinstance(node, ir.Apply | ir.Cast) and not node.shape for node in if_true + if_false):
-            # Scalar arithmetic cannot fail, and without a branch the prover and the host can see through it.
+        if _is_light(if_true + if_false):
+            # Without a branch no tile needs a buffer, and the prover and the host can see through scalars.
             for node in if_true + if_false:
                 self._recorder.emit(cast(ir.Value, node))
             for merge, tile in self._merges:

@@ -1,5 +1,6 @@
 """Which values get a buffer, and where each buffer lies."""
 
+import graphlib
 import math
 
 from permutile.errors import CompileError
@@ -14,22 +15,6 @@ BUFFER_LIMIT = 96 * 1024
 
 # A reused value is worth a buffer once it costs about this many instructions a lane.
 COSTLY = 8
-_COSTLY_FUNCTIONS = frozenset(
-    (
-        "divide",
-        "floor_divide",
-        "remainder",
-        "power",
-        "sqrt",
-        "rsqrt",
-        "exp",
-        "log",
-        "tanh",
-        "erf",
-        "sin",
-        "cos",
-    )
-)
 
 
 def worth_keeping(program: nodes.Program) -> set[nodes.Value]:
@@ -44,7 +29,9 @@ def worth_keeping(program: nodes.Program) -> set[nodes.Value]:
     for node in listed:
         if isinstance(node, nodes.Value) and node.shape and not isinstance(node, nodes.Reduce):
             own = (
-                (COSTLY if node.function in _COSTLY_FUNCTIONS else 1) if isinstance(node, nodes.Apply) else 0
+                (COSTLY if node.function in nodes.COSTLY_FUNCTIONS else 1)
+                if isinstance(node, nodes.Apply)
+                else 0
             )
             cost[node] = min(COSTLY, own + sum(cost.get(operand, 0) for operand in nodes.operands(node)))
     kept: set[nodes.Value] = set()
@@ -65,6 +52,31 @@ def worth_keeping(program: nodes.Program) -> set[nodes.Value]:
         for operand in nodes.operands(node):
             readers.setdefault(operand, set()).update(list(found)[:2])
     return kept
+
+
+def reread(whole: nodes.Value, kept: set[nodes.Value]) -> set[nodes.Value]:
+    """The computed values behind this one that are needed in several places, as each step of a scan is."""
+    order = graphlib.TopologicalSorter[nodes.Value]()
+    pending, seen = [whole], {whole}
+    while pending:
+        node = pending.pop()
+        buffered = node in kept or isinstance(node, nodes.Reduce)
+        fused = () if buffered and node is not whole else nodes.operands(node)
+        order.add(node, *fused)
+        pending += set(fused) - seen
+        seen.update(fused)
+    found: set[nodes.Value] = set()
+    places: dict[nodes.Value, set[object]] = {}
+    for node in reversed(list(order.static_order())):
+        own = places.get(node, {node})
+        if len(own) > 1 and isinstance(node, nodes.Apply) and node.shape:
+            found.add(node)
+            own = {node}
+        for position, operand in enumerate(nodes.operands(node)):
+            moved = isinstance(node, nodes.Slice | nodes.Permute | nodes.Concatenate)
+            theirs = {(node, position, place) for place in own} if moved else own
+            places.setdefault(operand, set()).update(list(theirs)[:2])
+    return found
 
 
 def allocate(body: list[s.Statement]) -> int:

@@ -1,5 +1,6 @@
 """Fuses the tile operations behind a value into one expression over a box."""
 
+import itertools
 import math
 from collections.abc import Generator
 from dataclasses import dataclass
@@ -19,6 +20,8 @@ BUFFER_ALIGNMENT = 64  # a cache line, and a multiple of every vector
 MAX_GROWTH = 16
 # Every lane of an interleaving computes all of its parts.
 MAX_INTERLEAVED = 4
+# A reduction of so few lanes, such as a pixel's channels or a pooling window, can be written out in full.
+MAX_UNROLLED_FOLD = 16
 
 _Lane: TypeAlias = tuple[nodes.Value, Index]
 
@@ -28,6 +31,13 @@ class Keep(Exception):
     """This value cannot be fused, and needs a buffer."""
 
     value: nodes.Value
+
+
+@dataclass
+class Sprawl(Keep):
+    """Fusing this value would multiply the code of the whole that it is part of."""
+
+    whole: nodes.Value
 
 
 @dataclass
@@ -55,6 +65,10 @@ def _coordinate(lane: Affine) -> s.Expr:
 def _interleaves(value: nodes.Concatenate) -> bool:
     """A stage for each part would store single elements, so such lanes choose among the parts instead."""
     return value.axis == len(value.shape) - 1 and len(value.parts) == value.shape[-1] <= MAX_INTERLEAVED
+
+
+def is_short(reduction: nodes.Reduce) -> bool:
+    return math.prod(reduction.source.shape[axis] for axis in reduction.axes) <= MAX_UNROLLED_FOLD
 
 
 class Fuser:
@@ -89,10 +103,10 @@ class Fuser:
                 uses[source] = uses.get(source, 0) + 1
                 if (
                     uses[source] > MAX_GROWTH
-                    and isinstance(source, nodes.Apply)
+                    and isinstance(source, nodes.Apply | nodes.Reduce)
                     and source not in self.buffers
                 ):
-                    raise Keep(source)
+                    raise Sprawl(source, value)
                 stack.append((wanted, self._step(*wanted, box)))
         return done[value, index]
 
@@ -143,6 +157,8 @@ class Fuser:
                 except affine.Cut as cut:
                     raise CutAt(value, cut) from None
                 return (yield value.parts[number], (*index[:axis], lane, *index[axis + 1 :]))
+            case nodes.Reduce():
+                return (yield from self._unrolled(value, index, box))
             case nodes.Iota():
                 return _coordinate(index[value.axis])
             case nodes.Load():
@@ -157,6 +173,18 @@ class Fuser:
                     indices.append((yield tile, index))
                 return self._pick(value, (*indices, (yield value.pad, ())))
         return self._leaf(value)
+
+    def _unrolled(self, value: nodes.Reduce, index: Index, box: Shape) -> Generator[_Lane, s.Expr, s.Expr]:
+        kept = iter(index)
+        choices = [
+            [affine.zero(box).scaled(1, k) for k in range(extent)] if axis in value.axes else [next(kept)]
+            for axis, extent in enumerate(value.source.shape)
+        ]
+        first, *others = itertools.product(*choices)
+        total = yield value.source, first
+        for lane in others:
+            total = s.Compute(value.dtype, value.function, operands=(total, (yield value.source, lane)))
+        return total
 
     def _leaf(self, value: nodes.Value) -> s.Expr:
         match value:
@@ -229,7 +257,7 @@ class Fuser:
                     limits.append(s.Limit(lane.weights, s.integer(fixed - lane.start)))
             elif node.masked[k] and lane.range(box)[1] > 0:
                 bound = self._bound(self._extent(edge_array, edge_axis), block, tile[k], lane.start)
-                # An array that is not broadcast along the axis has the edge's extent, and may know more of it.
+                # An array not broadcast along the axis has the edge's extent, and may know more of it.
                 multiple = max(edge.multiples[edge_axis], 1 if axis is None else layout.multiples[axis])
                 limits.append(s.Limit(lane.weights, bound, math.gcd(multiple, tile[k], lane.start)))
         itemsize = array.dtype.itemsize

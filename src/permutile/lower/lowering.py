@@ -11,7 +11,8 @@ from permutile.ir import nodes
 from permutile.lower import affine, buffers
 from permutile.lower import stages as s
 from permutile.lower.affine import Index, Piece
-from permutile.lower.fusion import CutAt, Fuser, Keep, buffer_access
+from permutile.lower.fusion import CutAt, Fuser, Keep, Sprawl, buffer_access, is_short
+from permutile.lower.heirs import heirs
 from permutile.lower.variant import Variant
 from permutile.view import Shape
 
@@ -28,22 +29,31 @@ class Lowered(NamedTuple):
 
 
 def lower(variant: Variant) -> Lowered:
+    """Tries the fastest code first, then code that recomputes more and keeps less."""
+    attempts = []
+    for thrifty, unrolls in ((False, False), (True, False), (True, True)):
+        attempts.append(lowered := _attempt(variant, thrifty=thrifty, unrolls=unrolls))
+        if lowered.buffer_bytes <= buffers.BUFFER_LIMIT:
+            return lowered
+    least = min(attempts, key=lambda attempt: attempt.buffer_bytes)
+    raise buffers.too_large(variant.program.name, least.body, least.buffer_bytes)
+
+
+def _attempt(variant: Variant, *, thrifty: bool, unrolls: bool) -> Lowered:
     program = variant.program
-    needed: set[nodes.Value] = set()
-    optional = buffers.worth_keeping(program)
+    kept = set() if thrifty else buffers.worth_keeping(program)
     while True:
-        lowering = _Lowering(variant, needed | optional)
+        lowering = _Lowering(variant, kept, unrolls=unrolls)
         try:
             body = lowering.body(program.body)
+        except Sprawl as sprawl:
+            shared = set() if thrifty else buffers.reread(sprawl.whole, kept)
+            kept |= (shared - kept) or {sprawl.value}
         except Keep as keep:
-            needed.add(keep.value)
-            continue
-        nbytes = buffers.allocate(body)
-        if nbytes <= buffers.BUFFER_LIMIT:
+            kept.add(keep.value)
+        else:
+            nbytes = buffers.allocate(body)
             return Lowered(body, lowering.divisible and not nbytes, nbytes)
-        if not optional:
-            raise buffers.too_large(program.name, body, nbytes)
-        optional = set()
 
 
 def _live_values(program: nodes.Program) -> set[nodes.Node]:
@@ -61,8 +71,9 @@ def _stores(body: nodes.Body) -> list[nodes.Array]:
 
 
 class _Lowering:
-    def __init__(self, variant: Variant, kept: set[nodes.Value]) -> None:
+    def __init__(self, variant: Variant, kept: set[nodes.Value], *, unrolls: bool) -> None:
         program = variant.program
+        self.unrolls, self.heirs = unrolls, heirs(program)
         self.fuser, self.kept, self.live = Fuser(variant), kept, _live_values(program)
         self.store_counts = Counter(_stores(program.body))
         self.loaded = {node.array for node in self.live if isinstance(node, nodes.Load)}
@@ -94,18 +105,21 @@ class _Lowering:
     def _value(self, value: nodes.Value) -> list[s.Stage]:
         if isinstance(value, nodes.Load) and value.array.tile_shape is not None:
             self.current.add(value)
-        if value in self.kept or isinstance(value, nodes.Reduce):
-            buffer = self._buffer(value)
-            written = (
-                self._reduce(value, buffer) if isinstance(value, nodes.Reduce) else self._fill(buffer, value)
-            )
-            self.fuser.buffers[value] = buffer
-            return written
+        if value in self.kept or (isinstance(value, nodes.Reduce) and not (self.unrolls and is_short(value))):
+            return self._keep(value)
         if not value.shape:
             self.fuser.scalars[value] = self.fuser.scalar(value)
             if self.fuser.output_reads:  # a scalar is evaluated where it is used, which may be after a store
                 raise Keep(value)
         return []
+
+    def _keep(self, value: nodes.Value) -> list[s.Stage]:
+        buffer = self._buffer(value)
+        written = (
+            self._reduce(value, buffer) if isinstance(value, nodes.Reduce) else self._fill(buffer, value)
+        )
+        self.fuser.buffers[value] = buffer
+        return written
 
     def _buffer(self, value: nodes.Value) -> s.Buffer:
         return s.Buffer(math.prod(value.shape) * value.dtype.itemsize, value.location)
@@ -121,8 +135,10 @@ class _Lowering:
             except affine.Split as split:
                 pieces.append(piece.split(split.axis, split.inner))
             except CutAt as at:
-                if not may_cut or len(pieces) + len(written) + 2 > MAX_PIECES:
+                if not may_cut:
                     raise Keep(at.value) from None
+                if len(pieces) + len(written) + 2 > MAX_PIECES:
+                    raise Sprawl(at.value, value) from None
                 pieces += reversed(piece.cut(at.cut.axis, at.cut.position))
             else:
                 written.append(s.Stage(box, expr, sink(index, box)))
@@ -188,7 +204,7 @@ class _Lowering:
             extreme = nodes.Reduce(
                 (), INT64, index, function, tuple(range(len(index.shape))), location=check.location
             )
-            checks += self._value(extreme)
+            checks += self._keep(extreme)
             checks.append(s.Check(self.fuser.scalar(extreme), limit, check.number))
         return checks
 
@@ -201,7 +217,9 @@ class _Lowering:
     # Control flow
 
     def _declare(self, variable: nodes.Variable, location: nodes.Location | None) -> None:
-        if variable.shape:
+        if variable in self.heirs:
+            self.fuser.buffers[variable] = self.fuser.buffers[self.heirs[variable]]
+        elif variable.shape:
             self.fuser.buffers[variable] = replace(
                 self._buffer(variable), location=variable.location or location
             )
@@ -218,6 +236,7 @@ class _Lowering:
         pairs = [(variable, value) for variable, value in pairs if variable is not value]
         scalars = {self._local(v): self.fuser.scalar(value) for v, value in pairs if not v.shape}
         tiles = [(self.fuser.buffers[v], value) for v, value in pairs if v.shape]
+        tiles = [(buffer, value) for buffer, value in tiles if self.fuser.buffers.get(value) is not buffer]
         if not tiles:
             return [s.Assign(scalars)]
         held = {local: s.Local(local.dtype) for local in scalars}

@@ -1,0 +1,49 @@
+"""Which tile variables can take over another's buffer, so that nested loops keep one copy of a total."""
+
+from collections import Counter
+from collections.abc import Iterable
+
+from permutile.ir import nodes
+
+
+def heirs(program: nodes.Program) -> dict[nodes.Value, nodes.Value]:
+    """For a variable of a loop or an `if`, the earlier variable that nothing but that statement uses."""
+    found: dict[nodes.Value, nodes.Value] = {}
+    _visit(program.body, (), (), found)
+    return found
+
+
+def _uses(body: nodes.Body) -> Counter[nodes.Value]:
+    return Counter(operand for node in nodes.walk(body) for operand in nodes.operands(node))
+
+
+def _visit(
+    body: nodes.Body,
+    given: Iterable[nodes.Value],
+    results: Iterable[nodes.Value],
+    found: dict[nodes.Value, nodes.Value],
+) -> None:
+    """`given` are the variables that the body may overwrite, and `results` what it hands back."""
+    ahead = _uses(body) + Counter(results)
+    # Uses before a statement count too: a fused value reads its operands only where it is itself used.
+    owned = {variable: ahead[variable] for variable in given}
+    for node in body:
+        if not isinstance(node, nodes.For | nodes.While | nodes.If):
+            continue
+        uses = _uses([node])
+        ahead.subtract(uses)
+        spent = [old for old, count in owned.items() if old.shape and count == uses[old] > 0]
+        if isinstance(node, nodes.If):
+            variables = [merge.variable for merge in node.merges]
+            _visit(node.if_true, spent, [merge.if_true for merge in node.merges], found)
+            _visit(node.if_false, spent, [merge.if_false for merge in node.merges], found)
+            for new in variables:
+                if alike := [old for old in spent if (old.shape, old.dtype) == (new.shape, new.dtype)]:
+                    found[new] = alike[0]
+                    spent.remove(alike[0])
+        else:
+            variables = [carry.variable for carry in node.carries]
+            found |= {new: old for new, old, _ in node.carries if old in spent and uses[old] == 1}
+            turn = [inner for part in nodes.bodies(node) for inner in part]
+            _visit(turn, variables, [carry.next for carry in node.carries], found)
+        owned |= {variable: ahead[variable] for variable in variables}
