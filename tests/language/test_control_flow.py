@@ -316,3 +316,31 @@ def test_python_on_constants_is_untouched():
 
     observe.compile(pt.partition(np.zeros(1), (1,)))
     assert seen == [[1, "empty", False, "c", 7], [4, "empty", True, "c", 7], [0, 2, 4]]
+
+
+def test_all_and_any_take_run_time_scalars(device):
+    def flags(dst, x):
+        tl.require(all(a == b for a, b in zip(x.shape, dst.shape, strict=True)))
+        lanes = x.load_like(dst)
+        dst.store(all(lane > 0 for lane in lanes) + 2 * any(lanes) + 4 * any([lanes[0], 1]) + 8 * all([]))
+
+    assert_gives([15, 15, 14, 14, 12, 12], device, flags, (2,), np.array([1, 2, 0, 3, 0, 0]))
+    with pytest.raises(pt.PreconditionError, match=r"x.shape\[0\] == dst.shape\[0\] failed"):
+        pt.kernel(flags)(pt.partition(np.zeros(4), (2,)), np.zeros(1))
+
+
+def test_a_tile_of_one_lane_is_a_condition(device):
+    def rectify(dst, x):
+        tile = x.load_like(dst)
+        dst.store(tile if tile > 0 else 0 * tile)
+
+    assert_gives([0, 2], device, rectify, (1,), np.array([-1, 2]))
+
+
+def test_a_tile_formatted_into_printed_text_is_refused():
+    @pt.kernel
+    def report(dst):
+        tl.print(f"block {tl.block_index()[0]}")
+
+    with pytest.raises(pt.CompileError, match="an item of its own"):
+        report(pt.partition(np.zeros(1), (1,)))

@@ -9,6 +9,8 @@ from permutile.language.engine import engine, refusal
 from permutile.language.tile import Extents, Tile, as_condition, counts
 from permutile.language.values import is_operand
 
+_FORMATTED_TILE = "Tile(shape="  # how a traced tile's repr starts
+
 
 def block_index() -> Extents:
     """Which tile of the first output this block owns, per axis."""
@@ -55,5 +57,10 @@ def print(*items: Any) -> None:
         members = (
             item if isinstance(item, tuple | list) and any(isinstance(m, Tile) for m in item) else [item]
         )
+        if isinstance(item, str) and _FORMATTED_TILE in item:
+            raise refusal(
+                "this text was formatted while compiling, when its tile had no value yet. "
+                'Pass the tile as an item of its own, as in tl.print("total", total).'
+            )
         pieces += [member._value if isinstance(member, Tile) else str(member) for member in members]
     running.perform(ir.Print(next(running.numbers), tuple(pieces)))

@@ -69,7 +69,9 @@ def describe(thing: object) -> str:
         return f"a tile of {dtype} with shape {shape}" if shape else f"a scalar of {dtype}"
     if isinstance(thing, tuple | list | dict):
         return f"a {type(thing).__name__} of {len(thing)}"
-    return repr(thing) if is_operand(thing) or isinstance(thing, str | None) else f"a {type(thing).__name__}"
+    if is_operand(thing) or isinstance(thing, str | None):
+        return repr(thing)
+    return f"an object of type {type(thing).__name__}"
 
 
 def combine(first: Any, second: Any, pair: Callable[[Any, Any], Any]) -> Any:

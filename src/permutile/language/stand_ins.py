@@ -2,7 +2,7 @@
 
 import builtins
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from permutile.dtypes import BOOL, FLOAT64, INT64, DType
@@ -10,7 +10,7 @@ from permutile.language import values
 from permutile.language.engine import engine, refusal
 from permutile.language.functions import where
 from permutile.language.recorder import Recorder
-from permutile.language.tile import Tile, as_scalar_index, operate
+from permutile.language.tile import Tile, as_condition, as_scalar_index, operate
 
 
 class Range:
@@ -64,6 +64,23 @@ def _extreme(builtin: Callable[..., Any], function: str, comparison: str) -> Cal
     return extreme
 
 
+def _quantifier(function: str, decisive: bool) -> Callable[..., Any]:
+    """`all` or `any`. Only a constant item can spare the items after it."""
+
+    def quantify(items: Iterable[Any], /) -> Tile | bool:
+        undecided = []
+        for item in items:
+            if isinstance(item, Tile):
+                undecided.append(Tile(as_condition(item), True))
+            elif bool(item) is decisive:
+                return decisive
+        return (
+            functools.reduce(functools.partial(operate, function), undecided) if undecided else not decisive
+        )
+
+    return quantify
+
+
 def _conversion(builtin: type, dtype: DType) -> Callable[..., Any]:
     def convert(*arguments: Any, **options: Any) -> Any:
         match arguments:  # the interpreter gives real Python numbers, for people to look at
@@ -79,6 +96,8 @@ STAND_INS: dict[int, Callable[..., Any]] = {
     id(builtins.range): _range,
     id(builtins.min): _extreme(builtins.min, "minimum", "less"),
     id(builtins.max): _extreme(builtins.max, "maximum", "greater"),
+    id(builtins.all): _quantifier("bitwise_and", decisive=False),
+    id(builtins.any): _quantifier("bitwise_or", decisive=True),
     id(builtins.bool): _conversion(bool, BOOL),
     id(builtins.int): _conversion(int, INT64),
     id(builtins.float): _conversion(float, FLOAT64),

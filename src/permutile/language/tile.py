@@ -142,7 +142,8 @@ class Tile(Typed):
 
     def __bool__(self) -> bool:
         advice = (
-            "Use it in an `if`, a `while`, `and`, `or` or `not` of the kernel, or use tl.where or tl.require."
+            "A kernel's own `if`, `while`, `and`, `or` and `not` can test it; `assert`, `in`, sorting and "
+            "comparing plain tuples cannot. Spell the test out, or use tl.where or tl.require."
         )
         return bool((Tile(as_condition(self)) if RUNNING.get() else self)._elements("a Python bool", advice))
 
@@ -183,13 +184,13 @@ class Tile(Typed):
 
 
 def as_condition(tile: Tile) -> ir.Value:
-    """The bool scalar that decides a branch."""
-    if tile.shape:
+    """The bool scalar that decides a branch. As in NumPy, a tile of one lane will do."""
+    if tile.size > 1:
         raise refusal(
             f"a condition must be a scalar, and this tile has shape {tile.shape}. "
             "Choose lane by lane with tl.where and & | ~, or reduce it with tl.max or tl.min."
         )
-    return arithmetic.truth(tile)
+    return values.reshape(arithmetic.truth(tile), ())
 
 
 def as_index(thing: Any, role: str) -> ir.Value:
