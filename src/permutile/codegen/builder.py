@@ -5,6 +5,7 @@ Equal pure instructions are emitted once while the first is in scope, so callers
 
 from __future__ import annotations
 
+import sys
 from collections import ChainMap
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -108,6 +109,10 @@ class Builder:
         if type_.kind == "float":
             return Val(self, type_, text)
         return Val(self, type_, text, int(number) % (1 << type_.bits) if type_.kind == "uint" else int(lane))
+
+    def element(self, type_: Type, data: bytes) -> Val:
+        """A scalar with exactly these bits."""
+        return self.constant(Type("uint", type_.bits), int.from_bytes(data, sys.byteorder)).view(type_)
 
     def vector(self, element: Type, numbers: Sequence[float]) -> Val:
         if len(numbers) == 1:

@@ -1,7 +1,6 @@
 """What both schedules share: the launch's words, scalars, control flow and reports."""
 
 import itertools
-import sys
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 
@@ -121,8 +120,7 @@ class Emitter(ABC):
         operands = [self.scalar(operand) for operand in node.operands]
         match node:
             case s.Literal():
-                bits = int.from_bytes(node.data, sys.byteorder)
-                return b.constant(Type("uint", type_.bits), bits).view(type_)
+                return b.element(type_, node.data)
             case s.Argument():
                 first, size = self.words.scalars[node.number], node.dtype.itemsize
                 words = b.join([self.word(first + k).to(U64) for k in range(-(-size // 8))])

@@ -1,14 +1,13 @@
 """The arithmetic of a reduction, which both schedules share."""
 
 import math
-import sys
 
 import numpy as np
 
 from permutile import dtypes
 from permutile.codegen import numbers
 from permutile.codegen.builder import Builder
-from permutile.codegen.values import Type, Val, storage
+from permutile.codegen.values import Val, storage
 from permutile.lower import orders
 from permutile.lower import stages as s
 from permutile.view import Shape
@@ -40,10 +39,7 @@ class Fold:
         else:
             far = math.inf if self.function == "minimum" else -math.inf
             number = complex(far, far) if kind == "complex" else far
-        bits = int.from_bytes(np.array(number, dtype).tobytes(), sys.byteorder)
-        return self.b.splat(
-            self.b.constant(Type("uint", 8 * dtype.itemsize), bits).view(storage(dtype)), lanes
-        )
+        return self.b.splat(self.b.element(storage(dtype), np.array(number, dtype).tobytes()), lanes)
 
     def combine(self, x: Val, y: Val) -> Val:
         return numbers.apply(self.function, self.dtype, [x, self.b.splat(y, x.lanes)])

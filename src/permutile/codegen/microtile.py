@@ -265,3 +265,12 @@ def room(emitter: Emitter, limit: s.Limit, origin: Sequence[Val]) -> Val:
         tuple(-weight for weight in limit.weights),
         narrow(bound) if emitter.coordinate == I32 else bound,
     )
+
+
+def within_limits(emitter: Emitter, stage: s.Stage, origin: Sequence[Val], extents: Shape) -> Val:
+    """Whether every access is inside its limits, all over these extents from this origin."""
+    inside = []
+    for limit in dict.fromkeys(limit for access in stage.accesses for limit in access.limits):
+        reach = sum(max(weight, 0) * (n - 1) for weight, n in zip(limit.weights, extents, strict=True))
+        inside.append(room(emitter, limit, origin) > reach)
+    return emitter.b.every(inside)

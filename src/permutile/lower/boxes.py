@@ -37,7 +37,7 @@ def _regrouped(stage: s.Stage, groups: Sequence[Shape]) -> s.Stage:
         for number, group in enumerate(groups):
             if old.weights[group[-1]] and not old.weights[group[0]]:
                 inner = math.prod(stage.box[axis] for axis in group if not old.weights[axis])
-                unit = tuple(int(k == number) for k in range(len(groups)))
+                unit = s.unit(number, len(groups))
                 return s.Limit(
                     unit,
                     bounds.setdefault((old.bound, inner), s.times(old.bound, inner)),
@@ -101,7 +101,7 @@ def part_of(stage: s.Stage, block: Shape, number: s.Expr) -> s.Stage:
         number = s.index_arithmetic("floor_divide", number, count)
         if stage.box[axis] % block[axis]:
             left = s.plus(s.times(origin[axis], -1), stage.box[axis])
-            unit = tuple(int(k == axis) for k in range(len(block)))
+            unit = s.unit(axis, len(block))
             ragged.append(s.Limit(unit, left, math.gcd(stage.box[axis], block[axis])))
 
     def shift(start: s.Expr, steps: Sequence[s.Stride | int]) -> s.Expr:

@@ -78,6 +78,11 @@ class Access(NamedTuple):
         )
 
 
+def unit(axis: int, rank: int) -> Shape:
+    """The weights that pick out one axis."""
+    return tuple(int(k == axis) for k in range(rank))
+
+
 def nonzero(weights: Shape) -> list[int]:
     return [axis for axis, weight in enumerate(weights) if weight]
 

@@ -7,7 +7,7 @@ from contextlib import ExitStack, contextmanager
 from permutile.codegen.cpu.shapes import Micro
 from permutile.codegen.emitter import Emitter
 from permutile.codegen.folds import Fold
-from permutile.codegen.microtile import Fence, MicroTile, room
+from permutile.codegen.microtile import Fence, MicroTile, within_limits
 from permutile.codegen.pieces import Points, ceil_power
 from permutile.codegen.values import I64, Val
 from permutile.lower import stages as s
@@ -15,10 +15,6 @@ from permutile.view import Shape
 
 # The edge body takes this many lanes of operands that it must fetch one by one, to stay small.
 EDGE_LANES = 8
-
-
-def unit(axis: int, rank: int) -> Shape:
-    return tuple(int(k == axis) for k in range(rank))
 
 
 def clipped(emitter: Emitter, access: s.Access, box: Shape) -> list[Val]:
@@ -46,16 +42,6 @@ def nest(
             # Frozen, it hides from LLVM's strength reduction, which can take a second over a deep nest.
             point[axis] = counter if counter.known is not None else counter.b.pure(I64, f"freeze {counter}")
         yield point
-
-
-def _within_limits(emitter: Emitter, stage: s.Stage, origin: Sequence[Val], extents: Shape) -> Val:
-    limits = dict.fromkeys(limit for access in stage.accesses for limit in access.limits)
-    reaches = [
-        sum(max(w, 0) * (n - 1) for w, n in zip(limit.weights, extents, strict=True)) for limit in limits
-    ]
-    return emitter.b.every(
-        [room(emitter, limit, origin) > reach for limit, reach in zip(limits, reaches, strict=True)]
-    )
 
 
 @contextmanager
@@ -96,7 +82,7 @@ def map_loops(emitter: Emitter, stage: s.Stage, micro: Micro, each_turn: Callabl
             ]
             _edge_loops(emitter, stage, origin, stops, micro)
 
-        b.either(b.every(fits) & _within_limits(emitter, stage, origin, extents), full, edge)
+        b.either(b.every(fits) & within_limits(emitter, stage, origin, extents), full, edge)
         each_turn()
 
 
@@ -113,7 +99,7 @@ def _edge_loops(emitter: Emitter, stage: s.Stage, starts: list[Val], stops: list
         )
     with nest(starts, stops, tuple(steps), axes) as origin:
         if axes:
-            fences = [Fence(unit(along, rank), stops[along] - origin[along])]
+            fences = [Fence(s.unit(along, rank), stops[along] - origin[along])]
         MicroTile(emitter, Points.box(tuple(steps)), origin, lanes, limited=True, fences=fences).run(stage)
 
 
@@ -126,7 +112,9 @@ def fold_loops(emitter: Emitter, stage: s.Stage, micro: Micro, each_turn: Callab
 
     def fences(origin: list[Val]) -> list[Fence]:
         return (
-            [Fence(unit(along, len(box)), box[along] - origin[along])] if box[along] % extents[along] else []
+            [Fence(s.unit(along, len(box)), box[along] - origin[along])]
+            if box[along] % extents[along]
+            else []
         )
 
     with nest(
@@ -143,7 +131,7 @@ def fold_loops(emitter: Emitter, stage: s.Stage, micro: Micro, each_turn: Callab
             ends = fences(origin)
             b.either(
                 b.every([fence.room >= extents[along] for fence in ends])
-                & _within_limits(emitter, stage, origin, extents),
+                & within_limits(emitter, stage, origin, extents),
                 lambda: add(MicroTile(emitter, points, origin, lanes, limited=False)),
                 lambda: add(MicroTile(emitter, points, origin, lanes, limited=True, fences=ends)),
             )

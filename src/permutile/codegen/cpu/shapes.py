@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from permutile.codegen.cpu.traffic import LINE
 from permutile.codegen.folds import Fold, reduces
-from permutile.codegen.network import Shuffler
+from permutile.codegen.network import DIRECT_SOURCES, Shuffler
 from permutile.codegen.pieces import ceil_power, floor_power
 from permutile.lower import orders
 from permutile.lower import stages as s
@@ -85,14 +85,21 @@ def _map_micro(stage: s.Stage, target: Target, streaming: bool) -> Micro:
         for extents in _candidates(box, [stage.sink, *guides], [target_run, *[source_run] * len(guides)])
         if math.prod(extents) <= most
     )
-    groups = [(node.guide, shuffler(target, node.dtype.itemsize)) for node in moved]
     accesses = [access for access in stage.accesses if access is stage.sink or orders.is_major(access, box)]
     sides = [*guides, *accesses[1:], stage.sink]
     lead, other = (sides[0], stage.sink) if streaming else (stage.sink, sides[0])
-    weights = [LEAD_COST if (access is stage.sink) == (lead is stage.sink) else 1 for access in accesses]
 
     def cost(extents: Shape) -> float:
-        return _cost(stage, len(nodes), list(zip(accesses, weights, strict=True)), extents, lanes, groups)
+        """Instructions a point, roughly, counting the points that shifting back at the edges does twice."""
+        volume = math.prod(extents)
+        stores, *loads = (_piece_count(x, extents, lanes, loading=x is not stage.sink) for x in accesses)
+        shuffles = sum(_shuffle_count(node, stage.sink, extents, target) for node in moved)
+        memory = stores * LEAD_COST + sum(loads) if lead is stage.sink else stores + sum(loads) * LEAD_COST
+        instructions = TURN_COST + memory + shuffles + len(nodes) * math.ceil(volume / lanes)
+        repeated = math.prod(-(-n // extent) * extent / n for n, extent in zip(box, extents, strict=True))
+        most_pieces = MAX_PIECES if stores < volume else MAX_PIECES // 4
+        too_long = max([stores, *loads]) > most_pieces or shuffles > MAX_SHUFFLES
+        return instructions * repeated / (1 if too_long else volume)
 
     best = min(candidates, key=cost, default=(1,) * len(box))
     order = tuple(dict.fromkeys((*run_axes(lead, box)[0], *other.order, *stage.sink.order, *range(len(box)))))
@@ -152,35 +159,15 @@ def _piece_count(access: s.Access, extents: Shape, lanes: int, *, loading: bool)
     return runs * -(-span // floor_power(min(span, lanes)))
 
 
-def _cost(
-    stage: s.Stage,
-    operations: int,
-    accesses: list[tuple[s.Access, int]],
-    extents: Shape,
-    lanes: int,
-    groups: list[tuple[s.Access, Shuffler]],
-) -> float:
-    """Instructions a point, roughly, counting the points that shifting back at the edges does twice."""
-    volume = math.prod(extents)
-    pieces = [_piece_count(x, extents, lanes, loading=x is not stage.sink) for x, _ in accesses]
-    instructions = (
-        TURN_COST
-        + sum(n * weight for n, (_, weight) in zip(pieces, accesses, strict=True))
-        + operations * math.ceil(volume / lanes)
-    )
-    excess = max(pieces) > MAX_PIECES * (1 if pieces[0] < volume else 1 / 4)
-    shuffles = 0.0
-    for guide, (width, segments) in groups:
-        shared = 1
-        for axis, theirs in zip(guide.order, stage.sink.order, strict=False):
-            if axis != theirs:
-                break
-            shared *= extents[axis]
-        vectors = math.ceil(volume / width)
-        levels = math.log2(ceil_power(min(vectors, math.ceil(width / shared))))
-        regular = all(extent & (extent - 1) == 0 for extent in extents)
-        shuffles += math.ceil(vectors / segments) * levels * (1 if regular or vectors <= 3 else 2)
-    repeated = math.prod(-(-n // extent) * extent / n for n, extent in zip(stage.box, extents, strict=True))
-    return (
-        (instructions + shuffles) * repeated / volume * (volume if excess or shuffles > MAX_SHUFFLES else 1)
-    )
+def _shuffle_count(node: s.Reorder, sink: s.Access, extents: Shape, target: Target) -> float:
+    """An estimate of the network: a level for each halving, twice as dear where the extents are irregular."""
+    width, segments = shuffler(target, node.dtype.itemsize)
+    shared = 1
+    for axis, theirs in zip(node.guide.order, sink.order, strict=False):
+        if axis != theirs:
+            break
+        shared *= extents[axis]
+    vectors = math.ceil(math.prod(extents) / width)
+    levels = math.log2(ceil_power(min(vectors, math.ceil(width / shared))))
+    regular = vectors <= DIRECT_SOURCES or all(extent & (extent - 1) == 0 for extent in extents)
+    return math.ceil(vectors / segments) * levels * (1 if regular else 2)

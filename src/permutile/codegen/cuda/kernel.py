@@ -4,29 +4,21 @@ import math
 
 from permutile.codegen.builder import Module
 from permutile.codegen.cuda import reduce
-from permutile.codegen.cuda.intrinsics import GLOBAL, WARP, Intrinsics
+from permutile.codegen.cuda.block import plan_block
+from permutile.codegen.cuda.intrinsics import GLOBAL, Intrinsics
 from permutile.codegen.cuda.skew import RowCopy
-from permutile.codegen.cuda.staging import Staging, Step
-from permutile.codegen.cuda.threads import BANK_BYTES, VECTOR_BYTES, ThreadPlan, array_accesses, plan_fold
+from permutile.codegen.cuda.staging import Step
+from permutile.codegen.cuda.threads import BANK_BYTES, VECTOR_BYTES, ThreadPlan, array_accesses
 from permutile.codegen.emitter import Emitter, WordMap, is_input
-from permutile.codegen.folds import Fold, reduces
-from permutile.codegen.microtile import MicroTile, room
+from permutile.codegen.folds import reduces
+from permutile.codegen.microtile import MicroTile, within_limits
 from permutile.codegen.network import Shuffler
 from permutile.codegen.pieces import ceil_power, floor_power
 from permutile.codegen.values import I32, I64, U32, U64, Type, Val
 from permutile.ir.nodes import Array
 from permutile.lower import stages as s
 from permutile.lower.launch import Schedule
-from permutile.lower.retile import free_axes
 from permutile.lower.variant import Variant
-
-MAX_THREADS = 512
-# What a multiprocessor of a data-centre GPU holds at once.
-RESIDENT_THREADS, RESIDENT_SHARED_BYTES, RESIDENT_BLOCKS = 2048, 220 << 10, 16
-# By compute capability. The assembler ignores a request for more, with a warning.
-FEWER_RESIDENT_THREADS = {75: 1024, 86: 1536, 87: 1536, 89: 1536}
-THREAD_BYTES = 32  # in flight per thread; a full multiprocessor of those just covers the latency of DRAM
-MAX_THREAD_POINTS = 16  # narrow elements get more threads sooner, in case they cannot be vectorised
 
 
 def cuda_kernel(
@@ -38,49 +30,15 @@ def cuda_kernel(
     intrinsics: type[Intrinsics],
 ) -> Schedule:
     stages = s.stages(body)
-    reducing = any(map(reduces, stages))
-    threads = variant.threads or max((_threads_wanted(stage, reducing) for stage in stages), default=WARP)
-    steps: dict[s.Stage, list[list[Step]]] = {}
-    shared_bytes = buffer_bytes
-    free = free_axes(variant.program) if parts == len(stages) == 1 else frozenset()
-    for stage in stages:
-        if reduces(stage):
-            order, reduced = Fold.axes(stage)
-            plan = plan_fold(stage, threads, order, reduced)
-            steps[stage], end = (
-                [[Step(stage, plan)]],
-                buffer_bytes + reduce.partial_bytes(stage, plan, reduced),
-            )
-        else:
-            staging = Staging(stage, buffer_bytes, threads, free, may_grow=not (variant.threads or reducing))
-            steps[stage], end, threads = staging.groups, staging.end, staging.threads
-        shared_bytes = max(shared_bytes, end)
-    planned = [step for groups in steps.values() for group in groups for step in group]
-    threads = variant.threads or -(-max((step.plan.used for step in planned), default=1) // WARP) * WARP
-
-    gpu = intrinsics(module, WordMap(variant).count, threads)
-    if any(step.skewed for step in planned) and all(map(_is_light, planned)):
-        # Left alone, the assembler spends registers on addresses, and halves the loads in flight.
-        resident = FEWER_RESIDENT_THREADS.get(variant.target.capability, RESIDENT_THREADS)
-        gpu.keep_resident(min(resident // threads, RESIDENT_SHARED_BYTES // shared_bytes, RESIDENT_BLOCKS))
-    _CudaEmitter(gpu, variant, steps, s.Buffer(0, offset=buffer_bytes), body).emit(parts)
-    strategy = "reduce" if reducing else "shared tile" if len(planned) > len(stages) else "copy"
-    widths = [VECTOR_BYTES if x.skewed else math.prod(x.plan.micro) * x.stage.sink.itemsize for x in planned]
-    return Schedule(
-        parts, threads, shared_bytes, floor_power(min(max(widths, default=0), VECTOR_BYTES)), strategy
-    )
-
-
-def _is_light(step: Step) -> bool:
-    """Whether it is a plain copy of so few turns that it fits the fewest registers."""
-    return isinstance(step.stage.value, s.Read) and math.prod(step.plan.turns) <= (2 if step.skewed else 4)
-
-
-def _threads_wanted(stage: s.Stage, reducing: bool) -> int:
-    widest = max(access.itemsize for access in stage.accesses)
-    # A reduction spends more on barriers and shuffles, the more threads it has.
-    points = max(1, min(MAX_THREAD_POINTS, THREAD_BYTES * (2 if reducing else 1) // widest))
-    return min(MAX_THREADS, max(WARP, floor_power(stage.volume * 3 // 2 // points)))
+    block = plan_block(variant, stages, parts, buffer_bytes)
+    gpu = intrinsics(module, WordMap(variant).count, block.threads)
+    if resident := block.resident(variant.target.capability):
+        gpu.keep_resident(resident)
+    _CudaEmitter(gpu, variant, block.groups, s.Buffer(0, offset=buffer_bytes), body).emit(parts)
+    staged = len(block.steps) > len(stages)
+    strategy = "reduce" if any(map(reduces, stages)) else "shared tile" if staged else "copy"
+    widest = max((step.vector_bytes for step in block.steps), default=1)
+    return Schedule(parts, block.threads, block.shared_bytes, widest, strategy)
 
 
 class _CudaEmitter(Emitter):
@@ -185,15 +143,9 @@ class _CudaEmitter(Emitter):
                     self, plan.points(), origin, lanes, limited=limited, fences=plan.fences(origin)
                 ).run(stage)
 
-        corner = [b.i32(0)] * len(stage.box)
-        whole = [
-            room(self, limit, corner)
-            > sum(max(w, 0) * (n - 1) for w, n in zip(limit.weights, stage.box, strict=True))
-            for access in stage.accesses
-            for limit in access.limits
-        ]
+        whole = within_limits(self, stage, [b.i32(0)] * len(stage.box), stage.box)
         with b.when(thread < plan.used if plan.used < self.gpu.threads else b.every([])):
-            b.either(b.every(whole), lambda: body(False), lambda: body(True))
+            b.either(whole, lambda: body(False), lambda: body(True))
 
 
 def _carrier(type_: Type) -> Type:

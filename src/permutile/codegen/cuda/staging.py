@@ -27,6 +27,18 @@ class Step(NamedTuple):
     skewed: bool = False  # a copy of rows by RowCopy, whose plan is over vectors
     halo: Halo | None = None
 
+    @property
+    def vector_bytes(self) -> int:
+        held = math.prod(self.plan.micro) * self.stage.sink.itemsize
+        return VECTOR_BYTES if self.skewed else floor_power(min(held, VECTOR_BYTES))
+
+    @property
+    def is_light(self) -> bool:
+        """Whether it is a plain copy of so few turns that it fits the fewest registers."""
+        return isinstance(self.stage.value, s.Read) and math.prod(self.plan.turns) <= (
+            2 if self.skewed else 4
+        )
+
 
 class Staging:
     """One stage as groups of steps, with a barrier due between the groups."""

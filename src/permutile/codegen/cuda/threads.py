@@ -82,7 +82,7 @@ class ThreadPlan(NamedTuple):
             stride, micro = self.stride(axis), self.micro[axis]
             if extent % stride:
                 furthest = (extent - 1) // stride * stride + (self.threads[axis] - 1) * micro
-                weights = tuple(int(k == axis) for k in range(len(self.box)))
+                weights = s.unit(axis, len(self.box))
                 found.append(
                     Fence(weights, extent - origin[axis], math.gcd(extent, micro), extent - furthest)
                 )

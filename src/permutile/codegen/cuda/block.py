@@ -1,0 +1,66 @@
+"""Plans a block: its threads, its shared memory, and the steps of each stage."""
+
+from typing import NamedTuple
+
+from permutile.codegen.cuda import reduce
+from permutile.codegen.cuda.intrinsics import WARP
+from permutile.codegen.cuda.staging import Staging, Step
+from permutile.codegen.cuda.threads import plan_fold
+from permutile.codegen.folds import Fold, reduces
+from permutile.codegen.pieces import floor_power
+from permutile.lower import stages as s
+from permutile.lower.retile import free_axes
+from permutile.lower.variant import Variant
+
+MAX_THREADS = 512  # with more, too few blocks share a multiprocessor to hide each other's barriers
+THREAD_BYTES = 32  # in flight per thread; a full multiprocessor of those just covers the latency of DRAM
+MAX_THREAD_POINTS = 16  # narrow elements get more threads sooner, in case they cannot be vectorised
+
+# What a multiprocessor of a data-centre GPU holds at once.
+RESIDENT_THREADS, RESIDENT_SHARED_BYTES, RESIDENT_BLOCKS = 2048, 220 << 10, 16
+# By compute capability. The assembler ignores a request for more, with a warning.
+FEWER_RESIDENT_THREADS = {75: 1024, 86: 1536, 87: 1536, 89: 1536}
+
+
+class Block(NamedTuple):
+    threads: int
+    shared_bytes: int
+    groups: dict[s.Stage, list[list[Step]]]  # a barrier is due between two groups of steps
+
+    @property
+    def steps(self) -> list[Step]:
+        return [step for groups in self.groups.values() for group in groups for step in group]
+
+    def resident(self, capability: int) -> int | None:
+        """How many blocks to leave registers for, where the assembler would spend them on addresses."""
+        if not any(step.skewed for step in self.steps) or not all(step.is_light for step in self.steps):
+            return None
+        threads = FEWER_RESIDENT_THREADS.get(capability, RESIDENT_THREADS)
+        return min(threads // self.threads, RESIDENT_SHARED_BYTES // self.shared_bytes, RESIDENT_BLOCKS)
+
+
+def plan_block(variant: Variant, stages: list[s.Stage], parts: int, buffer_bytes: int) -> Block:
+    reducing = any(map(reduces, stages))
+    threads = variant.threads or max((_threads_wanted(stage, reducing) for stage in stages), default=WARP)
+    free = free_axes(variant.program) if parts == len(stages) == 1 else frozenset()
+    groups, ends = {}, [buffer_bytes]
+    for stage in stages:
+        if reduces(stage):
+            order, reduced = Fold.axes(stage)
+            plan = plan_fold(stage, threads, order, reduced)
+            groups[stage] = [[Step(stage, plan)]]
+            ends.append(buffer_bytes + reduce.partial_bytes(stage, plan, reduced))
+        else:
+            staging = Staging(stage, buffer_bytes, threads, free, may_grow=not variant.threads)
+            groups[stage], threads = staging.groups, staging.threads
+            ends.append(staging.end)
+    block = Block(threads, max(ends), groups)
+    used = max((step.plan.used for step in block.steps), default=1)
+    return block._replace(threads=variant.threads or -(-used // WARP) * WARP)
+
+
+def _threads_wanted(stage: s.Stage, reducing: bool) -> int:
+    widest = max(access.itemsize for access in stage.accesses)
+    # A reduction spends more on barriers and shuffles, the more threads it has.
+    points = max(1, min(MAX_THREAD_POINTS, THREAD_BYTES * (2 if reducing else 1) // widest))
+    return min(MAX_THREADS, max(WARP, floor_power(stage.volume * 3 // 2 // points)))
