@@ -126,7 +126,7 @@ def test_a_fork_during_compilation_can_compile():
 
 def test_only_small_launches_have_the_quick_way_between_numpy_arrays():
     def prepared(x):
-        return copy.prepare([Output(view_of(np.empty_like(x)), (64,)), view_of(x)], {}, library=True)
+        return copy.prepare([Output(view_of(np.empty_like(x)), (64,)), view_of(x)])
 
     assert prepared(LARGE).between_numpy is None
     between, out = prepared(LARGE[:1000]).between_numpy, np.zeros(1000, np.int32)

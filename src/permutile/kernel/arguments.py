@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from permutile import arrays
-from permutile.dtypes import DType
+from permutile.dtypes import SCALAR_TYPES, DType
 from permutile.errors import ArgumentError, UnsupportedError
 from permutile.ir.nodes import Array
 from permutile.kernel.partitions import Partition, grid_axes, grid_of
@@ -85,7 +85,7 @@ class Call:
         self.scalars: list[Any] = []
         self.written: list[tuple[arrays.Adapter, Any]] = []  # the caller's outputs
         for position, value in enumerate(args):
-            if isinstance(value, int | float | complex | np.generic):
+            if isinstance(value, SCALAR_TYPES):
                 self.arguments.append(value)
                 self.scalars.append(value)
                 continue

@@ -120,20 +120,13 @@ class Kernel:
             specialised = specialise(proof.program, views, backend.target, hints, retile=retile)
         return Launch(backend, proof, views, specialised)
 
-    def prepare(
-        self,
-        arguments: Sequence[Any],
-        constants: Mapping[str, Any],
-        *,
-        library: bool = False,
-        hints: Hints | None = None,
-    ) -> Launch:
-        """Does the cold work for Outputs, Views and scalars. Private: whoever launches answers for overlap.
+    def prepare(self, arguments: Sequence[Any], hints: Hints | None = None, **constants: Any) -> Launch:
+        """Private: the cold work of the library's kernels, for Outputs, Views and scalars.
 
-        The library's kernels have chosen their tile with care, so `library` keeps it as it is.
+        The library has chosen its tile with care, so that stays as it is. It also answers for overlap.
         """
         hints = hints or self._options.hints
-        return self._prepare(self._describe(arguments, hints), constants, hints, retile=not library)
+        return self._prepare(self._describe(arguments, hints), constants, hints, retile=False)
 
     def compile(self, /, *args: Any, target: str | None = None, **constants: Any) -> CompiledKernel:
         """Compiles for these arguments and launches nothing.

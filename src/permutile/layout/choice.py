@@ -12,7 +12,7 @@ from permutile.kernel.partitions import grid_of
 from permutile.layout import kernels
 from permutile.layout.canonical import memory_order, simplify_move
 from permutile.layout.move import COMPILED_MOVE, Move
-from permutile.layout.tasks import kernel_arguments, prepare_launch
+from permutile.layout.tasks import kernel_arguments
 from permutile.runtime.backends import backend_for
 from permutile.runtime.host import named_target
 from permutile.runtime.launch import Launch
@@ -88,7 +88,7 @@ def choose(problem: Problem, task: Move, absent: Target | None = None) -> Choice
     code: Launch | CompiledKernel
     if absent is None:
         arguments = kernel_arguments(simple, target)
-        code = prepare_launch(kernels.move, arguments, task.hints_for(output, simple[0]))
+        code = kernels.move.prepare(arguments, task.hints_for(output, simple[0]))
     else:
         arguments = kernel_arguments([view._replace(device="cpu") for view in simple], target)
         code = kernels.move.inspect(arguments, {}, target.name, library=True)

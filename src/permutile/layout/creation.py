@@ -18,7 +18,7 @@ from permutile.layout.canonical import simplify, split_elements, widest_word
 from permutile.layout.elements import element_bytes, held
 from permutile.layout.execute import execute
 from permutile.layout.results import Result, destination
-from permutile.layout.tasks import CALLS_KEPT, Step, Task, kernel_arguments, prepare_launch, rebased
+from permutile.layout.tasks import CALLS_KEPT, Step, Task, kernel_arguments, rebased
 from permutile.layout.warm import Call, replay
 from permutile.lower.launch import Hints
 from permutile.lower.tiling import choose_tile
@@ -63,7 +63,7 @@ class _Fill(Task):
             tile = choose_tile([part], target)
         else:
             tile = (*choose_tile([part], target)[:-1], count)
-        launch = prepare_launch(kernels.fill, [Output(part, tile), *np.zeros(count, part.dtype)], self.hints)
+        launch = kernels.fill.prepare([Output(part, tile), *np.zeros(count, part.dtype)], self.hints)
         return rebased(launch, given, {0: part})
 
 
@@ -75,7 +75,7 @@ class _Count(Task):
 
     def prepare(self, views: Sequence[View], target: Target) -> Step:
         arguments = [*kernel_arguments(views, target), *np.zeros(2, self.dtype)]
-        return prepare_launch(kernels.arange, arguments, _NEW_MEMORY)
+        return kernels.arange.prepare(arguments, _NEW_MEMORY)
 
 
 _FILL, _FILL_NEW = _Fill(None), _Fill(_NEW_MEMORY)

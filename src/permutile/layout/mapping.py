@@ -15,15 +15,7 @@ from permutile.layout.canonical import simplify
 from permutile.layout.execute import execute
 from permutile.layout.inference import Inferred, infer
 from permutile.layout.results import Result, destination
-from permutile.layout.tasks import (
-    CALLS_KEPT,
-    Step,
-    Task,
-    is_output,
-    kernel_arguments,
-    prepare_launch,
-    rebased,
-)
+from permutile.layout.tasks import CALLS_KEPT, Step, Task, is_output, kernel_arguments, rebased
 from permutile.layout.warm import Call, replay
 from permutile.runtime.caches import Bounded
 from permutile.targets import Target
@@ -54,7 +46,7 @@ class _Map(Task):
                 roles.append("input")
             else:
                 roles.append("output")
-        launch = prepare_launch(kernels.elementwise, arguments, fn=self.fn, roles=tuple(roles))
+        launch = kernels.elementwise.prepare(arguments, fn=self.fn, roles=tuple(roles))
         run, inferred = rebased(launch, views, dict(zip(places, simple, strict=True))), self.inferred
 
         def checked(pointers: Sequence[int], scalars: Sequence[Any], stream: int) -> None:

@@ -9,7 +9,7 @@ from permutile.arrays.host import NumpyArray, address_of, view_of
 from permutile.axes import broadcast, merge
 from permutile.layout import handoff, kernels
 from permutile.layout.canonical import simplify, simplify_move
-from permutile.layout.tasks import Step, Task, is_output, kernel_arguments, prepare_launch, rebased
+from permutile.layout.tasks import Step, Task, is_output, kernel_arguments, rebased
 from permutile.lower.launch import Hints
 from permutile.runtime.backends import backend_for
 from permutile.runtime.executable import BetweenNumpy
@@ -31,7 +31,7 @@ class Move(Task):
             return _stay
         simple = simplify_move(views, target) if source.dtype == output.dtype else simplify(views)
         hints = self.hints_for(output, simple[0])
-        launch = prepare_launch(kernels.move, kernel_arguments(simple, target), hints)
+        launch = kernels.move.prepare(kernel_arguments(simple, target), hints)
         return rebased(launch, views, dict(enumerate(simple)))
 
     def delegate(self, views: Sequence[View]) -> bool:

@@ -6,8 +6,6 @@ from typing import Any, TypeAlias
 
 from permutile.axes import broadcast
 from permutile.kernel.arguments import Output
-from permutile.kernel.decorator import Kernel
-from permutile.lower.launch import Hints
 from permutile.lower.tiling import choose_tile
 from permutile.overlap import same_elements
 from permutile.runtime.backends import backend_for
@@ -64,12 +62,6 @@ def is_output(view: View, output: View) -> bool:
 def kernel_arguments(views: Sequence[View], target: Target) -> list[Any]:
     """For simplified views: the output, cut into tiles that suit them all, then the inputs."""
     return [Output(views[0], choose_tile(views, target)), *views[1:]]
-
-
-def prepare_launch(
-    kernel: Kernel, arguments: Sequence[Any], hints: Hints | None = None, **constants: Any
-) -> Launch:
-    return kernel.prepare(arguments, constants, library=True, hints=hints)
 
 
 def rebased(launch: Launch, given: Sequence[View], used: dict[int, View]) -> Step:
