@@ -1,10 +1,10 @@
 """`pt.partition`, which marks an output, and the grid that outputs define."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from permutile import arrays
-from permutile.axes import as_integer
+from permutile.axes import as_integers
 from permutile.errors import ArgumentError
 from permutile.view import Shape
 
@@ -50,11 +50,8 @@ def partition(array: Any, tile_shape: Sequence[int] | int) -> Partition:
 
 
 def _tile_extents(given: Any, shape: Shape) -> Shape:
-    try:
-        extents = tuple(map(as_integer, given if isinstance(given, Iterable) else (given,)))
-    except TypeError:
-        extents = (0,)
-    if not all(0 < extent <= MOST_TILE_EXTENT for extent in extents):
+    extents = as_integers(given)
+    if extents is None or (extents and not 0 < min(extents) <= max(extents) <= MOST_TILE_EXTENT):
         raise ArgumentError(f"partition: tile extents must be positive integers up to 2**62, not {given!r}")
     if len(extents) != len(shape):
         raise ArgumentError(
