@@ -70,6 +70,13 @@ def test_torch_shares_its_memory_and_keeps_it():
     np.testing.assert_array_equal(tensor.float().cpu().numpy(), VALUES[1:].T)
 
 
+def test_torch_may_ask_for_a_copy_on_the_gpu(x):
+    torch = pytest.importorskip("torch")
+    tensor = torch.from_dlpack(x[1:].T.__dlpack__(copy=True))
+    pt.fill(x, -1)
+    np.testing.assert_array_equal(tensor.cpu().numpy(), VALUES[1:].T)
+
+
 def test_torch_takes_the_cuda_array_interface(x):
     torch = pytest.importorskip("torch")
     tensor = torch.as_tensor(x, device="cuda")

@@ -1,6 +1,7 @@
 import ctypes
 import gc
 import weakref
+from types import SimpleNamespace
 
 import ml_dtypes
 import numpy as np
@@ -9,6 +10,7 @@ import pytest
 import permutile as pt
 from permutile import arrays
 from permutile.arrays import dlpack
+from permutile.runtime import cuda
 
 VALUES = np.arange(24, dtype=np.float32).reshape(4, 6)
 
@@ -172,3 +174,34 @@ def test_an_export_names_its_gpu_and_can_be_dropped_unused():
 def test_what_dlpack_cannot_express(x):
     with pytest.raises(BufferError):
         dlpack.export(arrays.borrow(x).view, x, None)
+
+
+def test_an_export_declares_a_version_that_has_its_type():
+    x = VALUES.astype(ml_dtypes.float8_e4m3fn)
+    capsule = dlpack.export(arrays.borrow(x).view, x, (1, 1))
+    managed, _ = dlpack._open(capsule)
+    assert (managed.major, managed.minor, managed.tensor.code) == (1, 1, 10)
+
+
+def test_managed_memory_is_on_the_gpu_that_the_driver_names(monkeypatch):
+    producer = Handmade(device_type=dlpack.CUDA_MANAGED)
+    monkeypatch.setattr(cuda, "device_of_pointer", {producer.memory.ctypes.data: "cuda:2"}.get)
+    assert dlpack.consume(producer.__dlpack__(), producer).view.device == "cuda:2"
+
+
+@pytest.mark.parametrize("index", [np.s_[:], np.s_[:0:-1, 1::2], np.s_[:0]])
+def test_a_device_array_lends_a_flagged_copy_on_request(monkeypatch, index):
+    def allocate(nbytes, device):
+        memory = np.zeros(nbytes, np.uint8)
+        return SimpleNamespace(memory=memory, pointer=memory.ctypes.data, share=lambda: None)
+
+    host_as_gpu = SimpleNamespace(call=lambda name, to, source, nbytes, _: ctypes.memmove(to, source, nbytes))
+    monkeypatch.setattr(cuda, "allocate", allocate)
+    monkeypatch.setattr(cuda, "gpu", lambda device: host_as_gpu)
+    x = pt.DeviceArray.allocate(VALUES.shape, VALUES.dtype, "cuda:0")
+    contents = arrays.as_numpy(arrays.borrow(x).view)
+    contents[...] = VALUES
+    lent = dlpack.consume(x[index].__dlpack__(max_version=(1, 1), copy=True), None)
+    contents[...] = -1
+    assert lent.view.device == "cuda:0" and not lent.writable
+    np.testing.assert_array_equal(arrays.as_numpy(lent.view), VALUES[index])

@@ -19,6 +19,7 @@ from permutile.arrays.adapter import (
 from permutile.arrays.devices import ordinal
 from permutile.arrays.dynamo import outside_graphs
 from permutile.arrays.host import NumpyArray, address_of, view_of
+from permutile.arrays.streams import launching
 from permutile.arrays.strided import Strided
 from permutile.dtypes import DType
 from permutile.errors import ArgumentError, UnsupportedError
@@ -111,12 +112,24 @@ class DeviceArray(Strided):
         if dl_device is not None and tuple(dl_device) == (dlpack.CPU, 0) and copy is not False:
             host = self.to_numpy()
             return dlpack.export(view_of(host), host, max_version, copied=True)
-        if copy or (dl_device is not None and tuple(dl_device) != self.__dlpack_device__()):
-            raise BufferError("a DeviceArray lends only its own memory: copy it with pt.copy")
+        if dl_device is not None and tuple(dl_device) != self.__dlpack_device__():
+            raise BufferError("a DeviceArray lends memory only on its own device: move it with pt.copy")
+        lent = self._duplicate() if copy else self
         if stream != dlpack.NO_ORDERING:
-            self._memory.order_before(DEFAULT_STREAM if stream is None else protocol_stream(stream))
-        self._memory.allocation.share()
-        return dlpack.export(self._view, self._memory, max_version)
+            lent._memory.order_before(DEFAULT_STREAM if stream is None else protocol_stream(stream))
+        lent._memory.allocation.share()
+        return dlpack.export(lent._view, lent._memory, max_version, copied=bool(copy))
+
+    def _duplicate(self) -> Self:
+        """The same strides, over a copy of all the bytes that they span."""
+        low, high = self._view.span()
+        memory = _Memory(high - low, self.device)
+        start = memory.allocation.pointer
+        twin = type(self)(self._view._replace(pointer=start + self._view.pointer - low), memory)
+        if low != high:
+            with launching([ADAPTER.borrow(twin, True), ADAPTER.borrow(self, False)]) as stream:
+                cuda.gpu(self.device).call("cuMemcpyDtoDAsync", start, low, high - low, stream)
+        return twin
 
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from permutile.arrays.host import as_numpy
 from permutile.axes import MAX_RANK, normalise_shape
 from permutile.dtypes import DType, as_dtype, unsigned
 from permutile.errors import ArgumentError, UnsupportedError
+from permutile.runtime import cuda
 from permutile.view import View, dense_strides
 
 VERSION = (1, 1)  # the first with 8-bit floats
@@ -147,6 +148,8 @@ def _view_of(tensor: Tensor) -> View:
     else:
         strides = dense_strides(shape, dtype.itemsize)
     device = device_name(tensor.device_type, tensor.device_id)
+    if tensor.device_type == CUDA_MANAGED and 0 not in shape:  # DLPack gives it number 0 on any GPU
+        device = cuda.device_of_pointer(tensor.data)
     return View(tensor.data + tensor.byte_offset, shape, strides, dtype, device)
 
 
@@ -182,6 +185,8 @@ def export(view: View, owner: object, max_version: tuple[int, int] | None, *, co
         managed.tensor.device_type, managed.tensor.device_id = CUDA, ordinal(view.device)
     if 0 in view.shape:
         managed.tensor.data = 0
-    if copied and isinstance(managed, Versioned):
-        managed.flags |= _IS_COPIED
+    if isinstance(managed, Versioned):
+        managed.minor = VERSION[1]  # NumPy's own may not have our type codes
+        if copied:
+            managed.flags |= _IS_COPIED
     return capsule

@@ -105,6 +105,7 @@ def _run_passes(llvm: Any, module: Any, target: Target) -> None:
     with llvm.create_pipeline_tuning_options(speed_level=1) as options:
         options.loop_unrolling = options.loop_interleaving = False
         options.loop_vectorization = options.slp_vectorization = False
+        # llvmlite leaks 1.5 KiB with each builder. Yet one cannot be reused: a run leaves it dead callbacks.
         with llvm.create_pass_builder(_machine(target), options) as builder:
             passes = builder.getModulePassManager() if "ptx" in target.abilities else _cpu_passes(llvm)
             try:
