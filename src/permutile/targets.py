@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
+LINE = 64  # bytes in a line of a CPU's caches
+
 Ability: TypeAlias = Literal[
     "sse2",
     "ssse3",
@@ -31,6 +33,11 @@ class Target:
         if self.schedule == "cuda":
             return 16
         return 64 if "avx512" in self.abilities else 32 if "avx2" in self.abilities else 16
+
+    @property
+    def has_deep_miss_queue(self) -> bool:
+        """Whether L1 can wait for a hundred lines at once. Most cores manage 10 to 24."""
+        return self.name == "znver5"
 
     @property
     def capability(self) -> int:

@@ -7,9 +7,10 @@ from typing import Any
 from permutile.arrays import as_numpy
 from permutile.arrays.host import NumpyArray, address_of, view_of
 from permutile.axes import broadcast, merge
-from permutile.layout import handoff, kernels
+from permutile.layout import handoff
 from permutile.layout.canonical import simplify, simplify_move
-from permutile.layout.tasks import Step, Task, is_output, kernel_arguments, rebased
+from permutile.layout.peeling import prepare_move
+from permutile.layout.tasks import Step, Task, is_output, rebased
 from permutile.lower.launch import Hints
 from permutile.runtime.backends import backend_for
 from permutile.runtime.executable import BetweenNumpy
@@ -30,9 +31,8 @@ class Move(Task):
         if is_output(source, output):
             return _stay
         simple = simplify_move(views, target) if source.dtype == output.dtype else simplify(views)
-        hints = self.hints_for(output, simple[0])
-        launch = kernels.move.prepare(kernel_arguments(simple, target), hints)
-        return rebased(launch, views, dict(enumerate(simple)))
+        step = prepare_move(simple, target, self.hints_for(output, simple[0]))
+        return rebased(step, views, dict(enumerate(simple)))
 
     def delegate(self, views: Sequence[View]) -> bool:
         output, source = views

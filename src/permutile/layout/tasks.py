@@ -10,7 +10,6 @@ from permutile.lower.tiling import choose_tile
 from permutile.overlap import same_elements
 from permutile.runtime.backends import backend_for
 from permutile.runtime.caches import launch_cache
-from permutile.runtime.launch import Launch
 from permutile.targets import Target
 from permutile.view import View
 
@@ -64,7 +63,7 @@ def kernel_arguments(views: Sequence[View], target: Target) -> list[Any]:
     return [Output(views[0], choose_tile(views, target)), *views[1:]]
 
 
-def rebased(launch: Launch, given: Sequence[View], used: dict[int, View]) -> Step:
+def rebased(launch: Step, given: Sequence[View], used: dict[int, View]) -> Step:
     """The step for a launch whose arrays are `used`: simplified views, by their place among those `given`."""
     shifts = [(place, view.pointer - given[place].pointer) for place, view in used.items()]
     if shifts == [(place, 0) for place in range(len(given))]:

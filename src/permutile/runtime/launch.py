@@ -70,6 +70,10 @@ class Launch:
             counters.launches += 1
             self._run(words, stream)
 
+    def resume(self, pointers: Sequence[int], stream: int) -> None:
+        """Runs as the rest of a launch that has been counted. For a kernel with tiles and no scalars."""
+        self._run(self._pack_pointers(*pointers), stream)
+
     def _scalar_words(self, scalars: Sequence[Any]) -> bytes:
         """Facts about extents alone were checked when this was prepared. Those about scalars are due now."""
         try:

@@ -8,7 +8,6 @@ from typing import NamedTuple
 from permutile.codegen.cpu import traffic
 from permutile.codegen.cpu.loops import clipped, nest
 from permutile.codegen.cpu.shapes import run_axes
-from permutile.codegen.cpu.traffic import LINE
 from permutile.codegen.emitter import Emitter
 from permutile.codegen.microtile import room, weighted
 from permutile.codegen.values import I64, Val
@@ -16,6 +15,7 @@ from permutile.ir.nodes import Array
 from permutile.lower import orders
 from permutile.lower import stages as s
 from permutile.lower.layouts import contiguous_axes
+from permutile.targets import LINE
 from permutile.view import Shape
 
 MIN_DRAINED_RUN = 2 * LINE  # a shorter row may hold no whole line

@@ -3,14 +3,13 @@
 import math
 from typing import NamedTuple
 
-from permutile.codegen.cpu.traffic import LINE
 from permutile.codegen.folds import Fold, reduces
 from permutile.codegen.network import DIRECT_SOURCES, Shuffler
 from permutile.codegen.pieces import ceil_power, floor_power
 from permutile.lower import orders
 from permutile.lower import stages as s
 from permutile.lower.layouts import SMALL_STRIDE
-from permutile.targets import Target
+from permutile.targets import LINE, Target
 from permutile.view import Shape
 
 MAX_VECTORS = 24  # a network must fit the registers, or nearly

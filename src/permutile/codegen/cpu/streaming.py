@@ -9,15 +9,17 @@ from permutile.codegen.builder import Variable
 from permutile.codegen.cpu import rows as row_plans
 from permutile.codegen.cpu.rows import Rows
 from permutile.codegen.cpu.shapes import Micro
-from permutile.codegen.cpu.traffic import LINE, Drain, Fetch
+from permutile.codegen.cpu.traffic import Drain, Fetch
 from permutile.codegen.emitter import Emitter
 from permutile.codegen.values import Val
 from permutile.dtypes import INT64
 from permutile.lower import stages as s
+from permutile.targets import LINE
 
 MAX_FETCHED_BYTES = 512 * 1024  # more would leave L2 before it is used
 MAX_DRAINED_SCRATCH = 1 << 20  # leaves room for buffers and queues within 2 MiB a thread
-TRAFFIC_STEP = 1024  # bytes between two advances of a queue: worth a call, yet within the core's miss buffers
+# Bytes between two advances of a queue: worth a call, yet within the miss buffers of the cache it fills.
+L1_TRAFFIC_STEP, L2_TRAFFIC_STEP = 1024, 2048
 LEAD_BYTES = 16 * 1024  # fetched beyond the strip of rows in use, at the least; covers the latency of DRAM
 
 
@@ -117,7 +119,8 @@ class Pipeline:
             -(-n // extent) for n, extent in zip(stage.box, self.micros[stage].extents, strict=True)
         )
         share = (stage.volume / sum(each.volume for each in self.paced) if stage in self.paced else 1) / turns
-        period = max(1, round(TRAFFIC_STEP / (share * max(nbytes for _, nbytes in queues))))
+        step = L1_TRAFFIC_STEP if self.b.target.has_deep_miss_queue else L2_TRAFFIC_STEP
+        period = max(1, round(step / (share * max(nbytes for _, nbytes in queues))))
         due = self.b.every([])
         if period > 1:
             count = self.ticks.get() + 1

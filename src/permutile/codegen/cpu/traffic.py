@@ -10,9 +10,10 @@ from contextlib import contextmanager
 from permutile.codegen.builder import Builder
 from permutile.codegen.cpu import masking
 from permutile.codegen.values import I64, PTR, U8, U64, Val
+from permutile.targets import LINE
 
-LINE = 64
 _LINE_TYPE = U64.times(LINE // 8)
+_INTO_L1, _INTO_L2 = 3, 2  # LLVM's localities
 
 # A queue is a header and then its rows. Rows from _NEXT to _END are due, and those on to _FILLED not yet. The
 # row in hand has lines left from _AT to _STOP, which lie _SHIFT bytes away in scratch.
@@ -33,9 +34,10 @@ def _put(address: Val, value: Val) -> None:
 
 
 def _prefetch(address: Val) -> None:
+    """Into L2, unless L1 can wait for as many lines: a prefetch that finds no room there is dropped."""
     b = address.b
-    reading, into_every_cache, data = b.i32(0), b.i32(3), b.i32(1)
-    b.call_void("llvm.prefetch.p0", address.to(PTR), reading, into_every_cache, data)
+    reading, cache, data = b.i32(0), b.i32(_INTO_L1 if b.target.has_deep_miss_queue else _INTO_L2), b.i32(1)
+    b.call_void("llvm.prefetch.p0", address.to(PTR), reading, cache, data)
 
 
 class Queue:
@@ -123,7 +125,7 @@ class Fetch(Queue):
 
 
 class Drain(Queue):
-    """Rows in scratch need a spare line before them."""
+    """Rows in scratch need a spare line before them, and the queue a readable one after it."""
 
     row_bytes = _HELD + LINE
 
@@ -184,8 +186,19 @@ def _begin_drain(row: Val) -> tuple[Val, Val]:
     _put(b.arguments[0] + _SHIFT, shift)
     start = b.variable(first & -LINE)
 
-    def continued() -> None:
+    def prepend_held() -> None:
         b.store(b.load(_LINE_TYPE, row + _HELD), (source - LINE).to(PTR))
+
+    def stream_joined() -> None:
+        """In registers: a load across a store just made would wait for every streaming store before it."""
+        line, held, type_ = start.get(), first & (LINE - 1), U8.times(LINE)
+        earlier, own = b.load(type_, row + _HELD + LINE - held), b.load(type_, (line + shift).to(PTR))
+        joined = b.select(b.vector(U8, range(LINE)) < held.to(U8), earlier, own)
+        b.store(joined, line.to(PTR), LINE, streaming=True)
+        start.set(line + LINE)
+
+    def continued() -> None:
+        b.either(last - first >= LINE, stream_joined, prepend_held)
 
     def fresh() -> None:
         _release(row)
