@@ -15,6 +15,8 @@ from permutile.view import Shape
 
 # The edge body takes this many lanes of operands that it must fetch one by one, to stay small.
 EDGE_LANES = 8
+# Rows that lie a multiple of this apart compete for the same few sets of L2.
+ALIASING_PITCH = 128 << 10
 
 
 def clipped(emitter: Emitter, access: s.Access, box: Shape) -> list[Val]:
@@ -32,7 +34,7 @@ def clipped(emitter: Emitter, access: s.Access, box: Shape) -> list[Val]:
 
 @contextmanager
 def nest(
-    starts: Sequence[Val], stops: Sequence[Val], steps: Shape, order: Sequence[int]
+    starts: Sequence[Val], stops: Sequence[Val], steps: Sequence[int | Val], order: Sequence[int]
 ) -> Iterator[list[Val]]:
     """A loop for each axis of `order`, whose first is the innermost. Yields the point."""
     point = list(starts)
@@ -45,25 +47,36 @@ def nest(
 
 
 @contextmanager
-def _cells(counts: list[Val], extents: Shape, cell: Shape, axes: list[int]) -> Iterator[list[Val]]:
+def _cells(emitter: Emitter, counts: list[Val], micro: Micro, axes: list[int]) -> Iterator[list[Val]]:
     """Yields the origin of each micro-tile, cell by cell."""
+    extents, cell = micro.extents, [_cell_extent(emitter, micro, axis) for axis in range(len(counts))]
+    inner = [axis for axis in axes if micro.cell[axis] > extents[axis]]
     with nest([count.b.i64(0) for count in counts], counts, cell, axes) as corner:
         stops = [
             start.b.minimum(start + size, count)
             for start, size, count in zip(corner, cell, counts, strict=True)
         ]
-        with nest(corner, stops, extents, [axis for axis in axes if cell[axis] > extents[axis]]) as origin:
+        with nest(corner, stops, extents, inner) as origin:
             yield origin
+
+
+def _cell_extent(emitter: Emitter, micro: Micro, axis: int) -> int | Val:
+    """Where a source's rows evict each other, as few as can be are in use at once."""
+    cell, extent, source = micro.cell[axis], micro.extents[axis], micro.streamed
+    if source is None or cell == extent or source.strides[axis].word is None:
+        return cell
+    aliases = (emitter.stride(source.strides[axis], I64) & (ALIASING_PITCH - 1)).eq(0)
+    return emitter.b.select(aliases, emitter.b.i64(extent), cell)
 
 
 def map_loops(emitter: Emitter, stage: s.Stage, micro: Micro, each_turn: Callable[[], None]) -> None:
     """A full body, and a masked one for micro-tiles that cross a limit."""
-    b, box, (extents, lanes, cell, order) = emitter.b, stage.box, micro
+    b, box, extents, lanes = emitter.b, stage.box, micro.extents, micro.lanes
     counts = clipped(emitter, stage.sink, box)
     # Doing points twice is cheaper than masking them, unless the stage reads what it writes.
     shifts = all(read.access.memory != stage.sink.memory for read in stage.reads)
-    axes = [axis for axis in order if extents[axis] < box[axis]]
-    with _cells(counts, extents, cell, axes) as origin:
+    axes = [axis for axis in micro.order if extents[axis] < box[axis]]
+    with _cells(emitter, counts, micro, axes) as origin:
         fits = []
         for axis in axes:
             count = counts[axis].known
@@ -105,7 +118,7 @@ def _edge_loops(emitter: Emitter, stage: s.Stage, starts: list[Val], stops: list
 
 def fold_loops(emitter: Emitter, stage: s.Stage, micro: Micro, each_turn: Callable[[], None]) -> None:
     """Every lane of the micro-tile has an accumulator; lanes of a reduced axis meet at the end."""
-    b, box, (extents, lanes, _, _), fold = emitter.b, stage.box, micro, Fold(emitter.b, stage)
+    b, box, (extents, lanes, *_), fold = emitter.b, stage.box, micro, Fold(emitter.b, stage)
     points, along = Points.box(extents), extents.index(max(extents))
     held = [tuple(range(first, first + lanes)) for first in range(0, math.prod(extents), lanes)]
     stops = [b.i64(extent) for extent in box]

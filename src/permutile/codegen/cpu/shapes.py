@@ -27,6 +27,7 @@ class Micro(NamedTuple):
     lanes: int
     cell: Shape  # micro-tiles are visited a cell at a time
     order: Shape  # of the loops, innermost first
+    streamed: s.Access | None = None  # the source whose rows the loops follow, in a stream
 
 
 def shuffler(target: Target, itemsize: int) -> Shuffler:
@@ -102,7 +103,7 @@ def _map_micro(stage: s.Stage, target: Target, streaming: bool) -> Micro:
 
     best = min(candidates, key=cost, default=(1,) * len(box))
     order = tuple(dict.fromkeys((*run_axes(lead, box)[0], *other.order, *stage.sink.order, *range(len(box)))))
-    return Micro(best, lanes, _cell(other, box, best), order)
+    return Micro(best, lanes, _cell(other, box, best), order, lead if streaming else None)
 
 
 def _cell(access: s.Access, box: Shape, extents: Shape) -> Shape:
