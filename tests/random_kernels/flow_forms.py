@@ -25,7 +25,17 @@ def after_a_store(draft, shape, dtype, depth):
     return result
 
 
+def _foldable(draft):
+    """Source of 0, 1 or 2 that becomes a constant when an extent is compiled in."""
+    output = draft.rng.choice(draft.outputs)
+    if not output.tile_shape:
+        return f"{draft.integer()} % 3"
+    return f"({output.name}.shape[0] - {output.layout.shape[0] - draft.rng.choice([0, 1, 1, 2])})"
+
+
 def _condition(draft, depth):
+    if draft.chance(0.15):
+        return f"{_foldable(draft)} > 0"
     if draft.chance(0.3):
         return f"{draft.tile((), draft.rng.choice(INTEGERS), depth)} % 2 == 0"
     first, second = f"{draft.integer()} % 2 == 0", f"{draft.integer()} % 3 > 0"
@@ -47,7 +57,8 @@ def branch(draft, shape, dtype, depth):
 
 def loop(draft, shape, dtype, depth):
     carried = [_variable(draft, shape, dtype, 0) for _ in range(draft.rng.choice([1, 1, 2]))]
-    counter, turns = draft.name("i"), f"{draft.integer()} % 4"
+    counter = draft.name("i")
+    turns = _foldable(draft) if draft.chance(0.3) else f"{draft.integer()} % 4"
     if is_while := draft.chance(0.3):
         draft.write(f"{counter} = {turns}")
     ranges = [turns, f"{turns} + 1", f"1, {turns} * 2, 2", f"{turns}, -1, -1"]

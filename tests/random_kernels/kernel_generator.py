@@ -27,6 +27,7 @@ _SHORT, _LONG = [1, 2, 3, 3, 4, 5, 7, 8, 16, 17, 32, 64], [1, 3, 16, 32, 50, 64,
 SMALL = Size(_SHORT, 600, [1, 2, 2, 3, 4], 12, 4)  # a dozen of these tiles fit the limit on what is kept
 LARGE = Size(_LONG, 20_000, [1, 2, 2, 3, 4], 12, 3)  # one of these may not
 MANY = Size(_SHORT, 600, [1, 5, 9, 16, 33], 150, 2)  # the compiler joins neighbouring tiles
+SINGLE = Size([1, 1, 2, 3, 8], 64, [1], 1, 4)  # most extents are compiled in, so control flow folds
 
 
 class Case(NamedTuple):
@@ -55,10 +56,10 @@ class Case(NamedTuple):
 
 def generate(seed):
     rng = random.Random(seed)
-    (size,) = rng.choices([SMALL, LARGE, MANY], [6, 2.5, 1.5])
-    may_keep = size is SMALL or rng.random() < 0.4
+    (size,) = rng.choices([SMALL, LARGE, MANY, SINGLE], [5, 2.5, 1.5, 2])
+    may_keep = size in (SMALL, SINGLE) or rng.random() < 0.4
     draft = Draft(rng, LEAVES, ALL if may_keep else FUSED, size.largest, may_keep)
-    (rank,) = rng.choices(range(5), [1, 6, 14, 10, 3])
+    (rank,) = rng.choices(range(5), [3, 6, 2, 1, 0] if size is SINGLE else [1, 6, 14, 10, 3])
     grid = _shrunk(draft, rng.choices(size.counts, k=rank), size.most_blocks)
     for _ in range(rng.choice([1, 1, 1, 2, 3])):
         _add_output(draft, grid, size)

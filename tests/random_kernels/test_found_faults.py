@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import permutile as pt
+from permutile import language as tl
 from support.canvas import Canvas
 
 
@@ -18,3 +19,21 @@ def test_a_cast_of_a_transposed_input_whose_elements_share_addresses(device, str
     out = Canvas(device, np.empty((25, 5, 7), np.float32).transpose(2, 0, 1))
     narrowed(pt.partition(out.array, (5, 7, 5)), device.put(x))
     out.check(x.astype(np.float32))
+
+
+@pt.kernel
+def window_totals(dst, x):
+    total, turns, previous = tl.zeros((), "int64"), 0, tl.zeros((8,), "int64")
+    for k in range(x.shape[0] - 7):
+        total += x.partition((1,)).load((k,))[0] + previous[0]
+        previous = x.partition((8,)).load((0,)) + k
+        turns += 1
+    dst.store(tl.stack([total, previous[0], turns]))
+
+
+@pytest.mark.parametrize(("length", "expected"), [(7, [0, 0, 0]), (8, [5, 5, 1]), (9, [16, 6, 2])])
+def test_scalars_carried_through_a_loop_whose_turns_may_be_known(device, length, expected):
+    """An extent of exactly one tile is compiled in."""
+    out = Canvas(device, np.empty(3, np.int64))
+    window_totals(pt.partition(out.array, (3,)), device.put(np.arange(5, length + 5)))
+    out.check(np.int64(expected))

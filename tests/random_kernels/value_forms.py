@@ -9,7 +9,8 @@ _ORDERED = ["tl.minimum({0}, {1})", "tl.maximum({1}, {0})", "tl.clip({0}, {1}, {
 _BITWISE = ["~{0}", "{0} & {1}", "{1} | {0}", "{0} ^ {1}"]
 _SIGNED = ["-{0}", "{0} + {1}", "{1} + {0}", "{0} - {1}", "{1} - {0}"]
 _REAL = [*_SIGNED, *_ORDERED, "{0} * {1}", "{0} * {1} + {2}", "tl.abs({0})", "{0} // {1}", "{1} % {0}"]
-_INTEGER = [*_REAL, *_BITWISE, "{0} << {1}", "{0} >> ({1} & 7)", "{0} ** ({1} & 7)"]
+_SMALL = "({1} & tl.full((), 7, {0}.dtype))"  # with a Python 7, a bool would become int64
+_INTEGER = [*_REAL, *_BITWISE, "{0} << {1}", "{0} >> " + _SMALL, "{0} ** " + _SMALL]
 _ROUNDED = ["tl.floor({0})", "tl.ceil({0})", "tl.round({0})"]
 _TEMPLATES = {
     "bool": [*_BITWISE, *_ORDERED],

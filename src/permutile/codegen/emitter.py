@@ -204,7 +204,8 @@ class Emitter(ABC):
         distance = b.select(rising, stop - start, start - stop).to(U64)
         pace = b.select(step.eq(0), 1, b.select(rising, step, -step)).to(U64)
         runs = b.select(rising, start < stop, (step < 0) & (start > stop))
-        with b.loop(0, b.select(runs, (distance - 1) // pace + 1, 0)) as turn:
+        # A loop that is known to turn once has no scope of its own, yet what it read of a local goes stale.
+        with b.loop(0, b.select(runs, (distance - 1) // pace + 1, 0)) as turn, b.scope():
             self._local(loop.counter).set(start + turn.to(I64) * step)
             self.run(loop.body)
 
