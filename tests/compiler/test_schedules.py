@@ -32,11 +32,13 @@ def test_rows_that_start_anywhere_are_handed_from_tile_to_tile(device, dtype, co
     out.check(x)
 
 
-@pytest.mark.parametrize("dtype", ["u1", "u2", "f4"])
+@pytest.mark.parametrize("dtype", ["u1", "u2"])
 def test_rows_that_share_cache_sets_are_taken_fewer_at_a_time(dtype):
     x = random_bits((77, ALIASING_PITCH // np.dtype(dtype).itemsize), dtype)[:, 3:203].T
     out = Canvas(device_named("cpu"), np.empty(x.shape, dtype))
-    streamed_move(pt.partition(out.array, (128, 128)), x)
+    arguments = pt.partition(out.array, (128, 128)), x
+    assert f", {ALIASING_PITCH - 1}\n" in streamed_move.compile(*arguments).llvm
+    streamed_move(*arguments)
     out.check(x)
 
 

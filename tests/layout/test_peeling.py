@@ -38,7 +38,9 @@ def starting_at(phase, shape, dtype):
     ("shape", "axes", "columns"),
     [((203, 2048), (1, 0), 2048), ((3, 130, 2176), (0, 2, 1), 2101), ((70, 2, 1536), (2, 1, 0), 1531)],
 )
-def test_every_alignment_takes_one_kernel_and_one_launch(resumed_sources, dtype, shape, axes, columns):
+def test_every_alignment_takes_one_kernel_and_one_counted_launch(
+    resumed_sources, dtype, shape, axes, columns
+):
     plan, counts = pt.PermutePlan((*shape[:-1], columns), axes, dtype, hints={"streaming": True}), []
     for phase in (0, 1, 8, 16, 24, 32, 48, 56, 63, 16, 0):
         x = starting_at(phase, shape, dtype)[..., :columns]

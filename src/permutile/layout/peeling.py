@@ -22,7 +22,7 @@ def prepare_move(views: Sequence[View], target: Target, hints: Hints | None) -> 
     """For a simplified output and source. The step serves pointers of any alignment that the launch does."""
     arguments = kernel_arguments(views, target)
     whole, tile = kernels.move.prepare(arguments, hints), arguments[0].tile_shape
-    axis = _cut_rows(views[1], tile) if whole.variant and whole.variant.streaming else None
+    axis = _axis_to_peel(views[1], tile) if whole.variant and whole.variant.streaming else None
     if axis is None:
         return whole
     shape, itemsize = views[1].shape, views[1].dtype.itemsize
@@ -48,7 +48,7 @@ def prepare_move(views: Sequence[View], target: Target, hints: Hints | None) -> 
     return lambda pointers, scalars, stream: step_for(pointers[1] % LINE)(pointers, scalars, stream)
 
 
-def _cut_rows(source: View, tile: Shape) -> int | None:
+def _axis_to_peel(source: View, tile: Shape) -> int | None:
     """The axis of the source's rows, if tiles cut them short and all start equally far into a line."""
     axes = [axis for axis, stride in enumerate(source.strides) if stride % LINE]
     if len(axes) != 1:
@@ -60,7 +60,10 @@ def _cut_rows(source: View, tile: Shape) -> int | None:
 
 
 def _strip_width(phase: int, itemsize: int, tile: int, extent: int) -> int:
-    """In elements, or 0 for no strip. It and the last tile take a line or more, and so need no masks."""
+    """In elements, or 0 for no strip. It and the last tile take a line or more, and so need no masks.
+
+    Neither part's extent is 1 or a tile's, which would be compiled in and so need another kernel.
+    """
     if not phase or phase % itemsize:
         return 0
     line = LINE // itemsize

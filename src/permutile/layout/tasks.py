@@ -63,13 +63,13 @@ def kernel_arguments(views: Sequence[View], target: Target) -> list[Any]:
     return [Output(views[0], choose_tile(views, target)), *views[1:]]
 
 
-def rebased(launch: Step, given: Sequence[View], used: dict[int, View]) -> Step:
-    """The step for a launch whose arrays are `used`: simplified views, by their place among those `given`."""
+def rebased(inner: Step, given: Sequence[View], used: dict[int, View]) -> Step:
+    """Wraps a step whose arrays are `used`: simplified views, by their place among those `given`."""
     shifts = [(place, view.pointer - given[place].pointer) for place, view in used.items()]
     if shifts == [(place, 0) for place in range(len(given))]:
-        return launch
+        return inner
 
     def step(pointers: Sequence[int], scalars: Sequence[Any], stream: int) -> None:
-        launch([pointers[place] + shift for place, shift in shifts], scalars, stream)
+        inner([pointers[place] + shift for place, shift in shifts], scalars, stream)
 
     return step

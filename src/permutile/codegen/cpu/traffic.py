@@ -125,13 +125,18 @@ class Fetch(Queue):
 
 
 class Drain(Queue):
-    """Rows in scratch need a spare line before them, and the queue a readable one after it."""
+    """Rows in scratch need a spare line before them."""
 
     row_bytes = _HELD + LINE
 
     def __init__(self, address: Val, rows: int) -> None:
         super().__init__(address)
         self._rows = rows
+
+    @classmethod
+    def nbytes(cls, rows: int) -> int:
+        """Joining a held line reads up to a line beyond it."""
+        return super().nbytes(rows) + LINE
 
     @contextmanager
     def _slots(self) -> Iterator[Val]:
