@@ -6,6 +6,7 @@ import pytest
 import permutile as pt
 from permutile import language as tl
 from support.canvas import Canvas
+from support.memory import random_bits
 
 
 @pt.kernel
@@ -37,3 +38,20 @@ def test_scalars_carried_through_a_loop_whose_turns_may_be_known(device, length,
     out = Canvas(device, np.empty(3, np.int64))
     window_totals(pt.partition(out.array, (3,)), device.put(np.arange(5, length + 5)))
     out.check(np.int64(expected))
+
+
+@pt.kernel
+def largest_or_first(dst, x, largest):
+    layers = x.partition((16, 4, 128, 2)).load((0, 0, 0, 0)).permute((1, 3, 0, 2))
+    if largest:
+        result = tl.max(layers, axis=0)
+    else:
+        result = tl.argmin(tl.full((4, 2, 16, 128), 1, "int64"), axis=0)
+    dst.store(result)
+
+
+def test_a_reductions_partial_totals_fit_beside_the_most_that_may_be_kept(device):
+    x = random_bits((267, 12, 48, 6), "i8").transpose(2, 1, 0, 3)
+    out = Canvas(device, np.empty((2, 16, 128), np.int64))
+    largest_or_first(pt.partition(out.array, (2, 16, 128)), device.put(x), True)
+    out.check(x[:16, :4, :128, :2].transpose(1, 3, 0, 2).max(axis=0))

@@ -10,7 +10,7 @@ from permutile.lower import stages as s
 from permutile.lower.fusion import BUFFER_ALIGNMENT
 
 # The same on every target, so that a kernel which compiles on one compiles on all. GPUs since sm_80 give a
-# block at least 99 KiB.
+# block at least 99 KiB, and a reduction fits its partial totals into the rest.
 BUFFER_LIMIT = 96 * 1024
 
 # A reused value is worth a buffer once it costs about this many instructions a lane.

@@ -15,6 +15,7 @@ from permutile.lower.variant import Variant
 MAX_THREADS = 512  # with more, too few blocks share a multiprocessor to hide each other's barriers
 THREAD_BYTES = 32  # in flight per thread; a full multiprocessor of those just covers the latency of DRAM
 MAX_THREAD_POINTS = 16  # narrow elements get more threads sooner, in case they cannot be vectorised
+BLOCK_SHARED_BYTES = 99 << 10  # what every GPU since sm_80 gives a block
 
 # What a multiprocessor of a data-centre GPU holds at once.
 RESIDENT_THREADS, RESIDENT_SHARED_BYTES, RESIDENT_BLOCKS = 2048, 220 << 10, 16
@@ -46,10 +47,9 @@ def plan_block(variant: Variant, stages: list[s.Stage], parts: int, buffer_bytes
     groups, ends = {}, [buffer_bytes]
     for stage in stages:
         if reduces(stage):
-            order, reduced = Fold.axes(stage)
-            plan = plan_fold(stage, threads, order, reduced)
-            groups[stage] = [[Step(stage, plan)]]
-            ends.append(buffer_bytes + reduce.partial_bytes(stage, plan, reduced))
+            step, partial_bytes = _plan_reduction(stage, threads, BLOCK_SHARED_BYTES - buffer_bytes)
+            groups[stage] = [[step]]
+            ends.append(buffer_bytes + partial_bytes)
         else:
             staging = Staging(stage, buffer_bytes, threads, free, may_grow=not variant.threads)
             groups[stage], threads = staging.groups, staging.threads
@@ -57,6 +57,14 @@ def plan_block(variant: Variant, stages: list[s.Stage], parts: int, buffer_bytes
     block = Block(threads, max(ends), groups)
     used = max((step.plan.used for step in block.steps), default=1)
     return block._replace(threads=variant.threads or -(-used // WARP) * WARP)
+
+
+def _plan_reduction(stage: s.Stage, threads: int, room: int) -> tuple[Step, int]:
+    """With as many threads as have room for their partial totals. One warp needs none."""
+    order, reduced = Fold.axes(stage)
+    plan = plan_fold(stage, threads, order, reduced)
+    nbytes = reduce.partial_bytes(stage, plan, reduced)
+    return (Step(stage, plan), nbytes) if nbytes <= room else _plan_reduction(stage, threads // 2, room)
 
 
 def _threads_wanted(stage: s.Stage, reducing: bool) -> int:
