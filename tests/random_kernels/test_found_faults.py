@@ -46,7 +46,8 @@ def largest_or_first(dst, x, largest):
     if largest:
         result = tl.max(layers, axis=0)
     else:
-        result = tl.argmin(tl.full((4, 2, 16, 128), 1, "int64"), axis=0)
+        ties = tl.full((4, 2, 16, 128), 1, "int64")
+        result = tl.argmin(ties, axis=0)
     dst.store(result)
 
 
