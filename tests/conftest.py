@@ -16,8 +16,9 @@ def pytest_addoption(parser):
     parser.addoption(
         "--devices",
         default=DEFAULT_DEVICES,
-        help="where the `device` fixture runs tests: any of cpu, emulated (the CUDA schedule on the host), "
-        f"cuda, aarch64 (under qemu) and ptxas (emulated, and also assembled). Default: {DEFAULT_DEVICES}",
+        help="where the `device` fixture runs tests: any of cpu, other-x86 (another vendor's schedule), "
+        "emulated (the CUDA schedule on the host), cuda, aarch64 (under qemu) and ptxas (emulated, and also "
+        f"assembled). Default: {DEFAULT_DEVICES}",
     )
 
 

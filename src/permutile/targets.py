@@ -5,6 +5,16 @@ from typing import Literal, TypeAlias
 
 LINE = 64  # bytes in a line of a CPU's caches
 
+_INTEL_SERVERS = (
+    "skylake-avx512",
+    "cascadelake",
+    "cooperlake",
+    "icelake-server",
+    "sapphirerapids",
+    "emeraldrapids",
+    "graniterapids",
+)
+
 Ability: TypeAlias = Literal[
     "sse2",
     "ssse3",
@@ -38,6 +48,11 @@ class Target:
     def has_deep_miss_queue(self) -> bool:
         """Whether L1 can wait for a hundred lines at once. Most cores manage 10 to 24."""
         return self.name == "znver5"
+
+    @property
+    def has_scarce_miss_buffers(self) -> bool:
+        """Whether hits in L2 wait behind memory for L1's few miss buffers, as on Intel's servers."""
+        return self.name in _INTEL_SERVERS
 
     @property
     def capability(self) -> int:

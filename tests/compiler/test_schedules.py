@@ -7,11 +7,9 @@ import pytest
 
 import permutile as pt
 from permutile import language as tl
-from permutile.codegen.cpu.loops import ALIASING_PITCH
 from permutile.lower import retile
 from permutile.runtime.ptx import with_explicit_truncation
 from support.canvas import Canvas
-from support.devices import device_named
 from support.memory import random_bits
 
 
@@ -29,16 +27,6 @@ def test_rows_that_start_anywhere_are_handed_from_tile_to_tile(device, dtype, co
     x = random_bits((columns, 37), dtype).T
     out = Canvas(device, np.empty((37, 403), dtype)[:, 1 : columns + 1])
     streamed_move(pt.partition(out.array, (16, 128)), device.put(x))
-    out.check(x)
-
-
-@pytest.mark.parametrize("dtype", ["u1", "u2"])
-def test_rows_that_share_cache_sets_are_taken_fewer_at_a_time(dtype):
-    x = random_bits((77, ALIASING_PITCH // np.dtype(dtype).itemsize), dtype)[:, 3:203].T
-    out = Canvas(device_named("cpu"), np.empty(x.shape, dtype))
-    arguments = pt.partition(out.array, (128, 128)), x
-    assert f", {ALIASING_PITCH - 1}\n" in streamed_move.compile(*arguments).llvm
-    streamed_move(*arguments)
     out.check(x)
 
 

@@ -29,9 +29,10 @@ def test_an_older_x86(name, vector_bytes, monkeypatch):
     run_again("cpu")
 
 
-def test_aarch64_under_qemu():
+@pytest.mark.parametrize("name", ["other-x86", "aarch64"])
+def test_another_vendor_s_processor(name):
     try:
-        device_named("aarch64")
+        device_named(name)
     except Unavailable as reason:
         pytest.skip(str(reason))
-    run_again("aarch64")
+    run_again(name)

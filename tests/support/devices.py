@@ -1,16 +1,18 @@
 """The places where a test's kernels can run. Each takes NumPy arrays there and back."""
 
 import contextlib
+import dataclasses
 import functools
 
 import numpy as np
 
 import permutile as pt
 from permutile.runtime import cuda
-from permutile.runtime.backends import replace_backend
+from permutile.runtime.backends import CpuBackend, replace_backend
+from permutile.runtime.host import host_target
 from support.memory import aligned_like, between_guard_pages, bytes_at, view_of, window
 
-NAMES = ("cpu", "emulated", "cuda", "aarch64", "ptxas")
+NAMES = ("cpu", "other-x86", "emulated", "cuda", "aarch64", "ptxas")
 
 
 class Host:
@@ -49,6 +51,15 @@ class Host:
     def get(self, array):
         assert isinstance(array, np.ndarray), type(array)
         return array
+
+
+class OtherVendor(CpuBackend):
+    """This machine's instructions: on an Intel server with AMD's schedule, and elsewhere with Intel's."""
+
+    @property
+    def target(self):
+        here = host_target()
+        return dataclasses.replace(here, name="znver4" if here.has_scarce_miss_buffers else "icelake-server")
 
 
 def _copy_into(memory, array):
@@ -130,6 +141,10 @@ def device_named(name):
         from support.emulation.backend import EmulatedBackend
 
         return Host(name, EmulatedBackend())
+    if name == "other-x86":
+        if "sse2" not in host_target().abilities:
+            raise Unavailable("this is not an x86 processor")
+        return Host(name, OtherVendor())
     if name == "aarch64":
         from support.qemu.backend import QemuBackend
         from support.qemu.guest import QEMU

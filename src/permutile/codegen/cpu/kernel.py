@@ -1,7 +1,7 @@
 """A CPU kernel: a loop over items, each of which runs the program's statements."""
 
 from permutile.codegen.builder import Module
-from permutile.codegen.cpu import loops, masking, shapes
+from permutile.codegen.cpu import masking, shapes
 from permutile.codegen.cpu.streaming import Pipeline
 from permutile.codegen.emitter import Emitter
 from permutile.codegen.folds import reduces
@@ -23,7 +23,7 @@ def cpu_kernel(
     emitter.emit(body, parts)
     shuffled = any(isinstance(node, s.Reorder) for stage in stages for node in s.varying(stage.value))
     strategy = "reduce" if any(map(reduces, stages)) else "shuffle" if shuffled else "copy"
-    strategy += ", streamed" if emitter.pipeline.sinks else ""
+    strategy += ", streamed" if emitter.pipeline.drains else ""
     widest = max((micro.lanes * stage.sink.itemsize for stage, micro in micros.items()), default=0)
     return Schedule(parts.number, 1, emitter.pipeline.end, min(widest, target.vector_bytes), strategy)
 
@@ -40,7 +40,6 @@ class _CpuEmitter(Emitter):
         start: int,
     ) -> None:
         super().__init__(module.function(ENTRY, [PTR, PTR, I64, I64], I32), variant)
-        self.micros = micros
         self.pipeline = Pipeline(self, body if variant.streaming else [], micros, start)
 
     def word(self, number: int) -> Val:
@@ -97,6 +96,4 @@ class _CpuEmitter(Emitter):
         b.ret(b.i32(1))
 
     def stage(self, stage: s.Stage) -> None:
-        emit_loops = loops.fold_loops if reduces(stage) else loops.map_loops
-        micro, pipeline = self.micros[stage], self.pipeline
-        pipeline.run(stage, lambda routed: emit_loops(self, routed, micro, lambda: pipeline.advance(stage)))
+        self.pipeline.run(stage)

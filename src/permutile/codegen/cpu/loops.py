@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 
 from permutile.codegen.cpu.shapes import Micro
 from permutile.codegen.emitter import Emitter
@@ -17,6 +17,9 @@ from permutile.view import Shape
 EDGE_LANES = 8
 # Rows that lie a multiple of this apart compete for the same few sets of L2.
 ALIASING_PITCH = 128 << 10
+
+# Encloses the micro-tiles of one cell, given its first point and its ends.
+EachCell = Callable[[list[Val], list[Val]], AbstractContextManager[None]]
 
 
 def clipped(emitter: Emitter, access: s.Access, box: Shape) -> list[Val]:
@@ -47,7 +50,9 @@ def nest(
 
 
 @contextmanager
-def _cells(emitter: Emitter, counts: list[Val], micro: Micro, axes: list[int]) -> Iterator[list[Val]]:
+def _cells(
+    emitter: Emitter, counts: list[Val], micro: Micro, axes: list[int], each_cell: EachCell
+) -> Iterator[list[Val]]:
     """Yields the origin of each micro-tile, cell by cell."""
     extents, cell = micro.extents, [_cell_extent(emitter, micro, axis) for axis in range(len(counts))]
     inner = [axis for axis in axes if micro.cell[axis] > extents[axis]]
@@ -56,7 +61,7 @@ def _cells(emitter: Emitter, counts: list[Val], micro: Micro, axes: list[int]) -
             start.b.minimum(start + size, count)
             for start, size, count in zip(corner, cell, counts, strict=True)
         ]
-        with nest(corner, stops, extents, inner) as origin:
+        with each_cell(corner, stops), nest(corner, stops, extents, inner) as origin:
             yield origin
 
 
@@ -69,14 +74,20 @@ def _cell_extent(emitter: Emitter, micro: Micro, axis: int) -> int | Val:
     return emitter.b.select(aliases, emitter.b.i64(extent), cell)
 
 
-def map_loops(emitter: Emitter, stage: s.Stage, micro: Micro, each_turn: Callable[[], None]) -> None:
+def map_loops(
+    emitter: Emitter,
+    stage: s.Stage,
+    micro: Micro,
+    each_turn: Callable[[], None],
+    each_cell: EachCell = lambda corner, stops: nullcontext(),
+) -> None:
     """A full body, and a masked one for micro-tiles that cross a limit."""
     b, box, extents, lanes = emitter.b, stage.box, micro.extents, micro.lanes
     counts = clipped(emitter, stage.sink, box)
     # Doing points twice is cheaper than masking them, unless the stage reads what it writes.
     shifts = all(read.access.memory != stage.sink.memory for read in stage.reads)
     axes = [axis for axis in micro.order if extents[axis] < box[axis]]
-    with _cells(emitter, counts, micro, axes) as origin:
+    with _cells(emitter, counts, micro, axes, each_cell) as origin:
         fits = []
         for axis in axes:
             count = counts[axis].known

@@ -69,30 +69,28 @@ def scratch_strides(rows: Rows) -> tuple[Shape, int]:
     return tuple(strides), size + LINE
 
 
+def _whole(emitter: Emitter, rows: Rows) -> tuple[list[Val], list[Val]]:
+    return [emitter.b.i64(0)] * len(rows.box), clipped(emitter, rows.access, rows.box)
+
+
 @contextmanager
-def _each_row(emitter: Emitter, rows: Rows) -> Iterator[tuple[list[Val], list[Val], Val]]:
-    """Yields a row's first point, the clipped extents, and the row's address."""
+def _each_row(
+    emitter: Emitter, rows: Rows, starts: list[Val], stops: list[Val]
+) -> Iterator[tuple[list[Val], Val]]:
+    """Yields the first point and the address of each row between these corners."""
+    access, base = rows.access, emitter.base(rows.access)
+    with nest(starts, stops, (1,) * len(stops), rows.row_axes) as point:
+        axes = (*rows.run_axes, *rows.row_axes)
+        yield point, sum((point[axis] * emitter.stride(access.strides[axis], I64) for axis in axes), base)
+
+
+@contextmanager
+def each_written_row(
+    emitter: Emitter, rows: Rows, starts: list[Val], stops: list[Val], nbytes: Val
+) -> Iterator[tuple[list[Val], Val, Val]]:
+    """Also yields how many of the row's `nbytes` are inside the limits, and skips it if none is."""
     b, access = emitter.b, rows.access
-    counts, base = clipped(emitter, access, rows.box), emitter.base(access)
-    with nest([b.i64(0)] * len(counts), counts, (1,) * len(counts), rows.row_axes) as point:
-        offsets = (point[axis] * emitter.stride(access.strides[axis], I64) for axis in rows.row_axes)
-        yield point, counts, sum(offsets, base)
-
-
-def queue_fetch(emitter: Emitter, queue: traffic.Fetch, rows: Rows) -> None:
-    with _each_row(emitter, rows) as (_, counts, first):
-        nbytes = emitter.b.i64(rows.access.itemsize)
-        for axis in rows.run_axes:
-            scale = rows.access.strides[axis].scale
-            reach = emitter.b.maximum(counts[axis] - 1, 0) * abs(scale)
-            first, nbytes = first - reach if scale < 0 else first, nbytes + reach
-        queue.add(first, nbytes)
-
-
-def queue_drain(emitter: Emitter, queue: traffic.Drain, rows: Rows, block: Val) -> None:
-    b, access = emitter.b, rows.access
-    with _each_row(emitter, rows) as (point, _, first):
-        nbytes = b.i64(rows.run_bytes)
+    with _each_row(emitter, rows, starts, stops) as (point, first):
         for limit in access.limits:
             left = room(emitter, limit, point)
             weight = limit.weights[rows.run_axes[-1]] if rows.run_axes else 0
@@ -102,4 +100,25 @@ def queue_drain(emitter: Emitter, queue: traffic.Drain, rows: Rows, block: Val) 
             else:
                 nbytes = b.select(left > 0, nbytes, 0)
         with b.when(nbytes > 0):
-            queue.add(first, nbytes, block + weighted(point, scratch_strides(rows)[0], b.i64(0)))
+            yield point, first, nbytes
+
+
+def queue_fetch(emitter: Emitter, queue: traffic.Fetch, rows: Rows) -> None:
+    starts, counts = _whole(emitter, rows)
+    with _each_row(emitter, rows, starts, counts) as (_, first):
+        nbytes = emitter.b.i64(rows.access.itemsize)
+        for axis in rows.run_axes:
+            scale = rows.access.strides[axis].scale
+            reach = emitter.b.maximum(counts[axis] - 1, 0) * abs(scale)
+            first, nbytes = first - reach if scale < 0 else first, nbytes + reach
+        queue.add(first, nbytes)
+
+
+def queue_drain(emitter: Emitter, queue: traffic.Drain, rows: Rows, block: Val) -> None:
+    b, strides = emitter.b, scratch_strides(rows)[0]
+    with each_written_row(emitter, rows, *_whole(emitter, rows), b.i64(rows.run_bytes)) as (
+        point,
+        first,
+        nbytes,
+    ):
+        queue.add(first, nbytes, block + weighted(point, strides, b.i64(0)))

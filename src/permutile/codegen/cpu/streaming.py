@@ -1,25 +1,26 @@
 """The pipeline of a launch that outgrows the caches: fetch ahead, compute an item, drain the last."""
 
 import math
-from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 from permutile.codegen.builder import Variable
 from permutile.codegen.cpu import rows as row_plans
+from permutile.codegen.cpu.cell_drain import CellDrain, cell_rows
+from permutile.codegen.cpu.loops import fold_loops, map_loops
 from permutile.codegen.cpu.rows import Rows
 from permutile.codegen.cpu.shapes import Micro
 from permutile.codegen.cpu.traffic import Drain, Fetch
 from permutile.codegen.emitter import Emitter
+from permutile.codegen.folds import reduces
 from permutile.codegen.values import Val
 from permutile.dtypes import INT64
 from permutile.lower import stages as s
-from permutile.targets import LINE
+from permutile.targets import LINE, Target
 
 MAX_FETCHED_BYTES = 512 * 1024  # more would leave L2 before it is used
 MAX_DRAINED_SCRATCH = 1 << 20  # leaves room for buffers and queues within 2 MiB a thread
-# Bytes between two advances of a queue: worth a call, yet within the miss buffers of the cache it fills.
-L1_TRAFFIC_STEP, L2_TRAFFIC_STEP = 1024, 2048
 LEAD_BYTES = 16 * 1024  # fetched beyond the strip of rows in use, at the least; covers the latency of DRAM
 
 
@@ -34,6 +35,11 @@ class _Sink(NamedTuple):
     queue: Drain
     blocks: s.Buffer  # two: one fills while the other drains
     filling: Variable  # its offset
+
+
+def _traffic_step(target: Target) -> int:
+    """Bytes between two advances of a queue: worth a call, yet within the miss buffers that they take."""
+    return 512 if target.has_scarce_miss_buffers else 1024 if target.has_deep_miss_queue else 2048
 
 
 def _once_per_item(body: list[s.Statement]) -> list[s.Stage]:
@@ -57,6 +63,10 @@ class Pipeline:
         self.paced, self.ticks = _once_per_item(body), self.b.variable(self.b.i64(0))
         self.sources: dict[object, _Source] = {}
         self.sinks: dict[s.Stage, _Sink] = {}
+        self.cell_drains: dict[s.Stage, CellDrain] = {}
+        # With several stages, a block drains while all of them compute.
+        if self.b.target.has_scarce_miss_buffers and len(self.paced) == 1:
+            self._plan_cell_drain(self.paced[0])
         for stage in self.paced:
             for read in stage.reads:
                 self._plan_fetch(stage, read.access)
@@ -64,8 +74,8 @@ class Pipeline:
             self._plan_drain(stage)
         for source in self.sources.values():
             source.queue.start()
-        for sink in self.sinks.values():
-            sink.queue.start()
+        for drain in self.drains:
+            drain.start()
 
     def _reserve(self, nbytes: int) -> s.Buffer:
         buffer = s.Buffer(nbytes, offset=self.end)
@@ -94,12 +104,26 @@ class Pipeline:
         self.sources[key] = _Source(rows, queue, lead)
 
     def _plan_drain(self, stage: s.Stage) -> None:
-        if rows := row_plans.drained_rows(stage):
+        if stage not in self.cell_drains and (rows := row_plans.drained_rows(stage)):
             sizes = Drain.nbytes(rows.count), 2 * row_plans.scratch_strides(rows)[1]
             if self.end + sum(sizes) <= MAX_DRAINED_SCRATCH:
                 queue, blocks = map(self._reserve, sizes)
                 drain = Drain(self.emitter.buffer(queue), rows.count)
                 self.sinks[stage] = _Sink(rows, drain, blocks, self.b.variable(self.b.i64(0)))
+
+    def _plan_cell_drain(self, stage: s.Stage) -> None:
+        rows, micro = row_plans.drained_rows(stage), self.micros[stage]
+        if rows and rows.run_axes and not reduces(stage) and (cell := cell_rows(rows, micro)):
+            queue, scratch = map(
+                self._reserve, (Drain.nbytes(rows.count), row_plans.scratch_strides(cell)[1])
+            )
+            drain = Drain(self.emitter.buffer(queue), rows.count)
+            self.cell_drains[stage] = CellDrain(self.emitter, rows, cell, drain, scratch)
+            self.micros[stage] = micro._replace(cell=cell.box, streamed=None)
+
+    @property
+    def drains(self) -> list[Drain]:
+        return [x.queue for x in self.sinks.values()] + [x.queue for x in self.cell_drains.values()]
 
     def queue_fetches(self, exists: Val) -> None:
         """For the item that the emitter's places name, if it exists."""
@@ -119,8 +143,7 @@ class Pipeline:
             -(-n // extent) for n, extent in zip(stage.box, self.micros[stage].extents, strict=True)
         )
         share = (stage.volume / sum(each.volume for each in self.paced) if stage in self.paced else 1) / turns
-        step = L1_TRAFFIC_STEP if self.b.target.has_deep_miss_queue else L2_TRAFFIC_STEP
-        period = max(1, round(step / (share * max(nbytes for _, nbytes in queues))))
+        period = max(1, round(_traffic_step(self.b.target) / (share * max(nbytes for _, nbytes in queues))))
         due = self.b.every([])
         if period > 1:
             count = self.ticks.get() + 1
@@ -130,10 +153,15 @@ class Pipeline:
             for queue, nbytes in queues:
                 queue.advance(math.ceil(nbytes * share * period / LINE) * LINE)
 
-    def run(self, stage: s.Stage, loops: Callable[[s.Stage], None]) -> None:
+    def run(self, stage: s.Stage) -> None:
         """Emits the stage's loops, writing to scratch if its rows are to be drained."""
+        emitter, micro, each_turn = self.emitter, self.micros[stage], partial(self.advance, stage)
+        if cells := self.cell_drains.get(stage):
+            map_loops(emitter, cells.into_scratch(stage), micro, each_turn, cells.each_cell)
+            return
+        loops = fold_loops if reduces(stage) else map_loops
         if stage not in self.sinks:
-            loops(stage)
+            loops(emitter, stage, micro, each_turn)
             return
         rows, queue, blocks, filling = self.sinks[stage]
         strides, nbytes = row_plans.scratch_strides(rows)
@@ -141,15 +169,15 @@ class Pipeline:
         offset = s.Local(INT64)
         self.emitter.define(offset, filling.get() + LINE)
         sink = stage.sink._replace(memory=blocks, offset=offset, strides=tuple(map(s.Stride, strides)))
-        loops(replace(stage, sink=sink))
+        loops(emitter, replace(stage, sink=sink), micro, each_turn)
         with queue.refill():
             row_plans.queue_drain(self.emitter, queue, rows, self.emitter.base(sink))
 
     def finish(self) -> None:
-        for sink in self.sinks.values():
-            sink.queue.finish()
+        for drain in self.drains:
+            drain.finish()
 
     def fence(self) -> None:
         """Streaming stores are not ordered with the ones that say "done"."""
-        if self.sinks:
+        if self.drains:
             self.b.do("fence seq_cst")

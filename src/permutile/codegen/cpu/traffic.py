@@ -156,16 +156,20 @@ class Drain(Queue):
         _put(self.address + _END, _get(self.address + _FILLED))
 
     def add(self, first: Val, nbytes: Val, source: Val) -> None:
-        b, row = self.b, self._append(first, nbytes)
+        row = self._append(first, nbytes)
         _put(row + _SOURCE, source)
-        held_end = _get(row + _HELD_END)
-        with b.when(held_end.ne(first.to(I64))):  # two partial lines will need their old contents
-            for edge in (held_end, first.to(I64)):
-                with b.when((edge & (LINE - 1)).ne(0)):
-                    _prefetch(edge)
+        _prefetch_partial_lines(row, first.to(I64))
 
     def advance(self, nbytes: int = 1 << 62) -> None:
-        self._advance(nbytes, _begin_drain, _stream)
+        self._advance(nbytes, _begin_drain, _stream_due)
+
+    def write(self, slot: Val, first: Val, nbytes: Val, source: Val) -> None:
+        """Drains a row at once. Of the queue it uses only the slot's held line."""
+        row, first, source = self._first_row + slot * self.row_bytes, first.to(I64), source.to(I64)
+        _prefetch_partial_lines(row, first)  # a store by itself asks for its line only when its turn comes
+        start, stop = _drain_ends(row, first, first + nbytes, source)
+        with self.b.loop(start, stop, LINE) as line:
+            _stream(line, source - first)
 
     def finish(self) -> None:
         self.advance()
@@ -173,22 +177,36 @@ class Drain(Queue):
             _release(row)
 
 
+def _prefetch_partial_lines(row: Val, first: Val) -> None:
+    """Where a row does not continue the last in its slot, two lines will need their old contents."""
+    b, held_end = row.b, _get(row + _HELD_END)
+    with b.when(held_end.ne(first)):
+        for edge in (held_end, first):
+            with b.when((edge & (LINE - 1)).ne(0)):
+                _prefetch(edge)
+
+
 def _line_after(address: Val) -> Val:
     return address + (LINE - 1) & -LINE
 
 
-def _stream(line: Val) -> None:
-    b = line.b
-    value = b.load(_LINE_TYPE, (line + _get(b.arguments[0] + _SHIFT)).to(PTR))
-    b.store(value, line.to(PTR), LINE, streaming=True)
+def _stream(line: Val, shift: Val) -> None:
+    line.b.store(line.b.load(_LINE_TYPE, (line + shift).to(PTR)), line.to(PTR), LINE, streaming=True)
+
+
+def _stream_due(line: Val) -> None:
+    _stream(line, _get(line.b.arguments[0] + _SHIFT))
 
 
 def _begin_drain(row: Val) -> tuple[Val, Val]:
-    """Deals with the row's partial lines, and returns the whole ones."""
-    b = row.b
     first, last, source = _get(row + _FIRST), _get(row + _LAST), _get(row + _SOURCE)
-    shift = source - first
-    _put(b.arguments[0] + _SHIFT, shift)
+    _put(row.b.arguments[0] + _SHIFT, source - first)
+    return _drain_ends(row, first, last, source)
+
+
+def _drain_ends(row: Val, first: Val, last: Val, source: Val) -> tuple[Val, Val]:
+    """Deals with the row's partial lines, and returns the whole ones."""
+    b, shift = row.b, source - first
     start = b.variable(first & -LINE)
 
     def prepend_held() -> None:

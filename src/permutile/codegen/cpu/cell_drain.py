@@ -1,0 +1,74 @@
+"""Streams a stage's output out after each cell of micro-tiles, from a scratch that never leaves L1.
+
+A whole block in scratch spreads the stores more evenly, but each of its lines goes to L2 and back. Where miss
+buffers are scarce, those trips wait behind memory.
+"""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+
+from permutile.codegen.cpu.rows import MIN_DRAINED_RUN, Rows, each_written_row, scratch_strides
+from permutile.codegen.cpu.shapes import Micro
+from permutile.codegen.cpu.traffic import Drain
+from permutile.codegen.emitter import Emitter
+from permutile.codegen.microtile import weighted
+from permutile.codegen.values import Val
+from permutile.dtypes import INT64
+from permutile.lower import stages as s
+from permutile.targets import LINE
+
+MIN_CELL_BYTES = 2 << 10  # hides the loops around a cell, and the wait for its last stores
+ROOMY_CELL_BYTES = 4 << 10  # a cell up to this may double its rows' length, which halves their overhead
+MAX_CELL_BYTES = 24 << 10
+
+
+def cell_rows(rows: Rows, micro: Micro) -> Rows | None:
+    """A cell's rows, which are the stage's cut along their last axis. None if the cell would crowd L1."""
+    *inner, last = rows.run_axes
+    step = rows.access.strides[last].scale
+    cell = [rows.box[axis] if axis in inner else extent for axis, extent in enumerate(micro.extents)]
+
+    def grow(axis: int, factor: float) -> None:
+        cell[axis] = min(rows.box[axis], cell[axis] * math.ceil(factor))
+
+    def nbytes() -> int:
+        return math.prod(cell) * rows.access.itemsize
+
+    grow(last, MIN_DRAINED_RUN / (cell[last] * step))
+    if nbytes() <= ROOMY_CELL_BYTES:
+        grow(last, 2 * MIN_DRAINED_RUN / (cell[last] * step))
+    for axis in micro.order:
+        grow(axis, MIN_CELL_BYTES / nbytes())
+    return rows._replace(box=tuple(cell), run_bytes=cell[last] * step) if nbytes() <= MAX_CELL_BYTES else None
+
+
+class CellDrain:
+    """Each of the stage's rows has a slot in the queue, where its partial line waits for the next cell."""
+
+    def __init__(self, emitter: Emitter, rows: Rows, cell: Rows, queue: Drain, scratch: s.Buffer) -> None:
+        self.emitter, self.rows, self.cell, self.queue, self.scratch = emitter, rows, cell, queue, scratch
+        self.strides, self.offset = scratch_strides(cell)[0], s.Local(INT64)
+
+    def into_scratch(self, stage: s.Stage) -> s.Stage:
+        strides = tuple(map(s.Stride, self.strides))
+        sink = stage.sink._replace(memory=self.scratch, offset=self.offset, strides=strides)
+        return replace(stage, sink=sink)
+
+    @contextmanager
+    def each_cell(self, corner: list[Val], stops: list[Val]) -> Iterator[None]:
+        emitter, b, rows = self.emitter, self.emitter.b, self.rows
+        # A cell that an edge cuts short lies at the far end of the scratch, since its micro-tiles shift back.
+        origin = [b.maximum(stop - extent, 0) for stop, extent in zip(stops, self.cell.box, strict=True)]
+        offset = weighted(origin, tuple(-stride for stride in self.strides), b.i64(LINE))
+        emitter.define(self.offset, offset)
+        yield
+        last = rows.run_axes[-1]
+        length = (stops[last] - corner[last]) * self.strides[last]
+        with each_written_row(emitter, rows, corner, stops, length) as (point, first, nbytes):
+            slot = b.i64(0)
+            for axis in reversed(rows.row_axes):
+                slot = slot * rows.box[axis] + point[axis]
+            source = emitter.buffer(self.scratch) + weighted(point, self.strides, offset)
+            self.queue.write(slot, first, nbytes, source)

@@ -1,0 +1,79 @@
+"""The CPU's two ways to stream an output, by blocks and by cells, both on whichever x86 runs the tests."""
+
+import numpy as np
+import pytest
+
+import permutile as pt
+from permutile import language as tl
+from permutile.codegen.cpu.loops import ALIASING_PITCH
+from permutile.runtime.backends import backend_for
+from support.canvas import Canvas
+from support.memory import random_bits
+
+pytestmark = pytest.mark.parametrize("device", ["cpu", "other-x86"], indirect=True)
+streamed = pt.kernel(hints={"streaming": True})
+
+
+@streamed
+def move(dst, src):
+    dst.store(src.load_like(dst))
+
+
+@streamed
+def swap_halves(dst, src):
+    tile, half = src.load_like(dst), dst.tile_shape[1] // 2
+    dst.store(tl.concatenate([tile[:, half:], tile[:, :half]], axis=1))
+
+
+def drains_by_cells():
+    return backend_for("cpu").target.has_scarce_miss_buffers
+
+
+def test_only_a_cell_s_scratch_is_smaller_than_the_tile(device):
+    out = np.empty((1000, 1000), "f4")
+    schedule = move.compile(pt.partition(out, (64, 512)), out.copy().T).schedule
+    assert schedule.strategy == "shuffle, streamed"
+    assert (schedule.scratch_bytes < 64 * 512 * 4) == drains_by_cells()
+
+
+@pytest.mark.parametrize(
+    ("dtype", "tile"),
+    [
+        ("u1", (128, 512)),
+        ("u1", (3, 3000)),
+        ("u2", (70, 300)),
+        ("f4", (40, 200)),
+        ("f8", (24, 100)),
+        ("f4", (20, 37, 5)),
+        ("u2", (3, 35, 150)),
+        ("u1", (9, 200, 3)),
+    ],
+    ids=str,
+)
+def test_tiles_cut_short_anywhere(device, dtype, tile):
+    """An edge may leave a row less than a line, or a cell less than a micro-tile, which then shifts back."""
+    rng = np.random.default_rng(0)
+    for _ in range(25):
+        shape = [n if n <= 5 else n * rng.integers(3) + rng.choice([2, 5, rng.integers(2, n)]) for n in tile]
+        x = random_bits(shape[::-1], dtype).T
+        gap = rng.integers(3) if tile[-1] > 5 else 0
+        out = Canvas(device, np.empty((*shape[:-1], shape[-1] + gap), dtype)[..., gap:])
+        move(pt.partition(out.array, tile), device.beside_unmapped_page(x, rng.choice(["before", "after"])))
+        out.check(x)
+
+
+def test_two_stages_write_one_row(device):
+    x = random_bits((400, 45), "u4").T
+    out = Canvas(device, np.empty((45, 403), "u4")[:, 3:])
+    swap_halves(pt.partition(out.array, (16, 200)), x)
+    out.check(x.reshape(45, 2, 2, 100)[:, :, ::-1].reshape(45, 400))
+
+
+@pytest.mark.parametrize("dtype", ["u1", "u2"])
+def test_blocks_take_fewer_rows_at_a_time_where_they_share_cache_sets(device, dtype):
+    x = random_bits((77, ALIASING_PITCH // np.dtype(dtype).itemsize), dtype)[:, 3:203].T
+    out = Canvas(device, np.empty(x.shape, dtype))
+    arguments = pt.partition(out.array, (128, 128)), x
+    assert (f", {ALIASING_PITCH - 1}\n" in move.compile(*arguments).llvm) != drains_by_cells()
+    move(*arguments)
+    out.check(x)
