@@ -16,13 +16,22 @@ streamed = pt.kernel(hints={"streaming": True})
 
 @streamed
 def move(dst, src):
-    dst.store(src.load_like(dst))
+    """The use of a block index keeps the compiler from choosing another tile."""
+    if tl.block_index()[0] >= 0:
+        dst.store(src.load_like(dst))
+
+
+@streamed
+def every_other_tile(dst, src):
+    if tl.block_index()[1] % 2 == 0:
+        dst.store(src.load_like(dst))
 
 
 @streamed
 def swap_halves(dst, src):
-    tile, half = src.load_like(dst), dst.tile_shape[1] // 2
-    dst.store(tl.concatenate([tile[:, half:], tile[:, :half]], axis=1))
+    """Splits the output's rows in two axes, so an edge limits both at once."""
+    rows, columns = dst.tile_shape
+    dst.store(src.load_like(dst).reshape((rows, 2, columns // 2))[:, ::-1].reshape((rows, columns)))
 
 
 def drains_by_cells():
@@ -62,11 +71,30 @@ def test_tiles_cut_short_anywhere(device, dtype, tile):
         out.check(x)
 
 
-def test_two_stages_write_one_row(device):
-    x = random_bits((400, 45), "u4").T
-    out = Canvas(device, np.empty((45, 403), "u4")[:, 3:])
-    swap_halves(pt.partition(out.array, (16, 200)), x)
-    out.check(x.reshape(45, 2, 2, 100)[:, :, ::-1].reshape(45, 400))
+def test_a_tile_that_is_not_stored_breaks_the_rows(device):
+    x = random_bits((700, 45), "u4").T
+    out = Canvas(device, np.zeros((45, 703), "u4")[:, 3:])
+    before = out.array.copy()
+    every_other_tile(pt.partition(out.array, (16, 200)), x)
+    out.check(np.where(np.arange(700) // 200 % 2, before, x))
+
+
+@pytest.mark.parametrize("columns", [257, 300, 510])
+def test_a_reshape_across_an_edge(device, columns):
+    x = random_bits((21, 512), "u4")
+    x[:, columns:] = 0
+    out = Canvas(device, np.empty((21, columns), "u4"))
+    swap_halves(pt.partition(out.array, (8, 256)), x[:, :columns])
+    out.check(x.reshape(21, 2, 2, 128)[:, :, ::-1].reshape(21, 512)[:, :columns])
+
+
+def test_threads_share_the_parts_of_large_tiles(device):
+    x = random_bits((1301, 1003), "u4").T
+    out = Canvas(device, np.empty(x.shape, "u4"))
+    arguments = pt.partition(out.array, (600, 700)), x
+    assert move.compile(*arguments).schedule.parts > 1
+    move(*arguments)
+    out.check(x)
 
 
 @pytest.mark.parametrize("dtype", ["u1", "u2"])
