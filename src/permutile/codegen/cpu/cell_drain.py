@@ -1,4 +1,4 @@
-"""Streams a stage's output out after each cell of micro-tiles, from a scratch that never leaves L1.
+"""Streams a stage's output out after each cell of micro-tiles, from a scratch that fits in L1.
 
 A whole block in scratch spreads the stores more evenly, but each of its lines goes to L2 and back. Where miss
 buffers are scarce, those trips wait behind memory.
@@ -25,12 +25,13 @@ MAX_CELL_BYTES = 24 << 10
 
 
 def cell_rows(rows: Rows, micro: Micro) -> Rows | None:
-    """A cell's rows, which are the stage's cut along their last axis. None if the cell would crowd L1."""
+    """The rows of one cell: some of the stage's rows, or a stretch of each. None if it would crowd L1."""
     *inner, last = rows.run_axes
     step = rows.access.strides[last].scale
     cell = [rows.box[axis] if axis in inner else extent for axis, extent in enumerate(micro.extents)]
 
     def grow(axis: int, factor: float) -> None:
+        """By whole micro-tiles, or the last would reach out of the cell's scratch."""
         cell[axis] = min(rows.box[axis], cell[axis] * math.ceil(factor))
 
     def nbytes() -> int:
@@ -45,11 +46,11 @@ def cell_rows(rows: Rows, micro: Micro) -> Rows | None:
 
 
 class CellDrain:
-    """Each of the stage's rows has a slot in the queue, where its partial line waits for the next cell."""
+    """Each of the stage's rows has a slot in `drain`, where its partial line waits for the next cell."""
 
-    def __init__(self, emitter: Emitter, rows: Rows, cell: Rows, queue: Drain, scratch: s.Buffer) -> None:
-        self.emitter, self.rows, self.cell, self.queue, self.scratch = emitter, rows, cell, queue, scratch
-        self.strides, self.offset = scratch_strides(cell)[0], s.Local(INT64)
+    def __init__(self, emitter: Emitter, rows: Rows, cell: Rows, drain: Drain, scratch: s.Buffer) -> None:
+        self.emitter, self.rows, self.drain, self.scratch = emitter, rows, drain, scratch
+        self.extents, self.strides, self.offset = cell.box, scratch_strides(cell)[0], s.Local(INT64)
 
     def into_scratch(self, stage: s.Stage) -> s.Stage:
         strides = tuple(map(s.Stride, self.strides))
@@ -60,7 +61,7 @@ class CellDrain:
     def each_cell(self, corner: list[Val], stops: list[Val]) -> Iterator[None]:
         emitter, b, rows = self.emitter, self.emitter.b, self.rows
         # A cell that an edge cuts short lies at the far end of the scratch, since its micro-tiles shift back.
-        origin = [b.maximum(stop - extent, 0) for stop, extent in zip(stops, self.cell.box, strict=True)]
+        origin = [b.maximum(stop - extent, 0) for stop, extent in zip(stops, self.extents, strict=True)]
         offset = weighted(origin, tuple(-stride for stride in self.strides), b.i64(LINE))
         emitter.define(self.offset, offset)
         yield
@@ -71,4 +72,4 @@ class CellDrain:
             for axis in reversed(rows.row_axes):
                 slot = slot * rows.box[axis] + point[axis]
             source = emitter.buffer(self.scratch) + weighted(point, self.strides, offset)
-            self.queue.write(slot, first, nbytes, source)
+            self.drain.write(slot, first, nbytes, source)

@@ -115,10 +115,6 @@ def queue_fetch(emitter: Emitter, queue: traffic.Fetch, rows: Rows) -> None:
 
 
 def queue_drain(emitter: Emitter, queue: traffic.Drain, rows: Rows, block: Val) -> None:
-    b, strides = emitter.b, scratch_strides(rows)[0]
-    with each_written_row(emitter, rows, *_whole(emitter, rows), b.i64(rows.run_bytes)) as (
-        point,
-        first,
-        nbytes,
-    ):
-        queue.add(first, nbytes, block + weighted(point, strides, b.i64(0)))
+    b, (starts, stops) = emitter.b, _whole(emitter, rows)
+    with each_written_row(emitter, rows, starts, stops, b.i64(rows.run_bytes)) as (point, first, nbytes):
+        queue.add(first, nbytes, block + weighted(point, scratch_strides(rows)[0], b.i64(0)))

@@ -1,4 +1,4 @@
-"""The pipeline of a launch that outgrows the caches: fetch ahead, compute an item, drain the last."""
+"""The pipeline of a launch that outgrows the caches: fetch ahead, compute, and stream the output out."""
 
 import math
 from dataclasses import replace
@@ -39,7 +39,9 @@ class _Sink(NamedTuple):
 
 def _traffic_step(target: Target) -> int:
     """Bytes between two advances of a queue: worth a call, yet within the miss buffers that they take."""
-    return 512 if target.has_scarce_miss_buffers else 1024 if target.has_deep_miss_queue else 2048
+    if target.has_scarce_miss_buffers:
+        return 8 * LINE
+    return 16 * LINE if target.has_deep_miss_queue else 32 * LINE  # into L1; into L2
 
 
 def _once_per_item(body: list[s.Statement]) -> list[s.Stage]:
@@ -58,13 +60,13 @@ class Pipeline:
     def __init__(
         self, emitter: Emitter, body: list[s.Statement], micros: dict[s.Stage, Micro], start: int
     ) -> None:
-        self.emitter, self.b, self.micros = emitter, emitter.b, micros
+        self.emitter, self.b, self.micros = emitter, emitter.b, dict(micros)
         self.end = start  # of the scratch in use
         self.paced, self.ticks = _once_per_item(body), self.b.variable(self.b.i64(0))
         self.sources: dict[object, _Source] = {}
         self.sinks: dict[s.Stage, _Sink] = {}
         self.cell_drains: dict[s.Stage, CellDrain] = {}
-        # With several stages, a block drains while all of them compute.
+        # Before the fetches, which lead its cells. Several stages do better to share a block's drain.
         if self.b.target.has_scarce_miss_buffers and len(self.paced) == 1:
             self._plan_cell_drain(self.paced[0])
         for stage in self.paced:
@@ -119,11 +121,12 @@ class Pipeline:
             )
             drain = Drain(self.emitter.buffer(queue), rows.count)
             self.cell_drains[stage] = CellDrain(self.emitter, rows, cell, drain, scratch)
+            # With no `streamed` source to watch, the cell keeps its size at run time.
             self.micros[stage] = micro._replace(cell=cell.box, streamed=None)
 
     @property
     def drains(self) -> list[Drain]:
-        return [x.queue for x in self.sinks.values()] + [x.queue for x in self.cell_drains.values()]
+        return [x.queue for x in self.sinks.values()] + [x.drain for x in self.cell_drains.values()]
 
     def queue_fetches(self, exists: Val) -> None:
         """For the item that the emitter's places name, if it exists."""

@@ -1,4 +1,4 @@
-"""Keeps memory busy while a block is computed: prefetches the rows to come, and streams out the last block's.
+"""Keeps memory busy while a block is computed: prefetches the rows to come, and streams out finished ones.
 
 Both are queues of rows in scratch, which the stage's loops advance a few cache lines at a time. Row order is
 what DRAM and the hardware prefetchers want; the micro-tiles' own order would be up to twice as slow.
