@@ -68,9 +68,12 @@ def warm_numpy():
     for shape, axes, dtype in problems:
         times = warm_permutation(np.ones(shape, dtype), axes)
         within = all(ours <= 1.1 * theirs + 3 for ours, theirs in (times[:2], times[2:]))
-        cells = "".join(f"{us:{width}.2f}" for us, width in zip(times, (8, 8, 10, 8), strict=True))
-        print(f"{f'{dtype} {shape} {axes}':46}{cells}  {'yes' if within else 'NO'}")
+        print(f"{f'{dtype} {shape} {axes}':46}{as_cells(times)}  {'yes' if within else 'NO'}")
     warm_functions(np.ones((48, 64), "float32"))
+
+
+def as_cells(microseconds):
+    return "".join(f"{us:{width}.2f}" for us, width in zip(microseconds, (8, 8, 10, 8), strict=True))
 
 
 def warm_permutation(x, axes):
@@ -87,9 +90,16 @@ def warm_permutation(x, axes):
 def warm_torch(device):
     import torch
 
-    x = torch.ones(48, 64, device=device)
-    (theirs,) = seconds_per_call(lambda: x.permute(1, 0).contiguous(), between_rounds=torch.cuda.synchronize)
-    print(f"{'torch: permute().contiguous()':46}{theirs * 1e6:8.2f} us of host time")
+    x, out = torch.ones(48, 64, device=device), torch.empty(64, 48, device=device)
+    times = seconds_per_call(
+        lambda: pt.permute(x, (1, 0)),
+        lambda: x.permute(1, 0).contiguous(),
+        lambda: pt.permute(x, (1, 0), out=out),
+        lambda: out.copy_(x.permute(1, 0)),
+        between_rounds=torch.cuda.synchronize,
+    )
+    print(f"{'us of host time a call':46}{'ours':>8}{'torch':>8}{'with out':>10}{'torch':>8}")
+    print(f"{'float32 (48, 64) (1, 0)':46}{as_cells([seconds * 1e6 for seconds in times])}")
     warm_functions(x, device, pt.synchronize)
 
 

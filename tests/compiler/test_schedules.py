@@ -119,3 +119,12 @@ def test_only_stores_narrower_than_their_register_get_a_conversion():
     assert with_explicit_truncation(whole) == whole
     mended = with_explicit_truncation("\tst.global.b8 \t[%rd1+3], %rd7;")
     assert mended == "\t{ .reg .b16 %low0; cvt.u16.u64 %low0, %rd7; st.global.b8 \t[%rd1+3], %low0; }"
+
+
+def test_threads_share_three_planes_evenly_where_they_compute():
+    @pt.kernel
+    def quantise(dst, x):
+        dst.store(tl.round(x.load_like(dst) * 255).astype("u1"))
+
+    pixels, planes = pt.partition(np.empty((4096, 3), "u1"), (1024, 3)), np.empty((3, 4096), "f4")
+    assert quantise.compile(pixels, planes.T, target="sm_90").schedule.threads == 256

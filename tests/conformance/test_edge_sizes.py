@@ -34,7 +34,7 @@ def three_threads():
     ids=["odd pitches", "even pitches", "pixels", "whole rows"],
 )
 def test_past_the_streaming_threshold(device, inner, axes, dtype, offset):
-    nbytes = STREAMING_BYTES // (16 if device.name == "emulated" else 2)  # a GPU has no such threshold
+    nbytes = STREAMING_BYTES // (16 if device.name == "emulated" else 2)  # emulation is too slow for it
     x = random_bits((nbytes // math.prod(inner) // np.dtype(dtype).itemsize + 3, *inner), dtype)
     expected = x.transpose(axes)
     canvas = Canvas(device, aligned_like(offset, x.nbytes).view(dtype).reshape(expected.shape))

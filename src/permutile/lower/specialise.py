@@ -11,6 +11,7 @@ from permutile.lower.launch import Hints
 from permutile.lower.layouts import classify, tile_extents
 from permutile.lower.retile import retiled
 from permutile.lower.tiling import outgrows_cache
+from permutile.lower.traversal import Traversal, gpu_traversal, output_order
 from permutile.lower.variant import Variant, WordName
 from permutile.targets import Target
 from permutile.view import Shape, View
@@ -40,8 +41,13 @@ def specialise(
         )
     extents = _tile_extents(program)
     layouts = tuple(classify(view, tiles, target) for view, tiles in zip(views, extents, strict=True))
-    order = hints.block_order[::-1] if hints.block_order else _block_order(output)
     streaming = outgrows_cache(views) if hints.streaming is None else hints.streaming
+    asked = hints.block_order[::-1] if hints.block_order else None
+    order, swept = (
+        gpu_traversal(program, views, grid, asked)
+        if on_gpu and streaming
+        else Traversal(asked or output_order(output))
+    )
     narrow = on_gpu and all(high - low < 2**31 for low, high in (view.span() for view in views))
     variant = Variant(
         program,
@@ -52,6 +58,7 @@ def specialise(
         ),
         threads=hints.threads if on_gpu else None,
         streaming=streaming and not on_gpu,
+        swept=swept,
         index_bits=32 if narrow else 64,
     )
     return Specialised(variant, math.prod(grid), tuple(_word(name, views, grid) for name in variant.words))
@@ -76,8 +83,3 @@ def _divisor(extent: int) -> int:
     shift = (extent - 1).bit_length()
     multiplier = -(-(1 << (31 + shift)) // extent)
     return shift << 32 | multiplier
-
-
-def _block_order(output: View) -> Shape:
-    """The output's own order, fastest first, so that each tile continues the rows of the last."""
-    return tuple(sorted(range(len(output.shape)), key=lambda axis: (abs(output.strides[axis]), -axis)))

@@ -16,7 +16,6 @@ class Costs(NamedTuple):
 
     source_run: float  # for each run that it reads
     target_run: float
-    skewed_run: float  # for each run of the target, where runs are not whole, aligned vectors
     box: float
     roomy: int  # the bytes of its widest operand that fit the cache, or shared memory, with ease
     crowding: float  # the share of time lost each time it grows by that much more
@@ -24,13 +23,10 @@ class Costs(NamedTuple):
 
 
 # Two blocks of source and two of scratch stay in L2.
-CPU_COSTS = Costs(
-    source_run=64, target_run=32, skewed_run=32, box=128, roomy=16 << 10, crowding=0.018, most=144 << 10
-)
+CPU_COSTS = Costs(source_run=64, target_run=32, box=128, roomy=16 << 10, crowding=0.018, most=144 << 10)
 # Four blocks of 512 threads share a multiprocessor, and together they hide the latency of DRAM.
-CUDA_COSTS = Costs(
-    source_run=28, target_run=22, skewed_run=40, box=640, roomy=12 << 10, crowding=0.14, most=30 << 10
-)
+# A source's runs may be short, since the order of blocks joins them.
+CUDA_COSTS = Costs(source_run=16, target_run=28, box=500, roomy=14 << 10, crowding=0.25, most=30 << 10)
 
 # Past this many bytes, a launch's output will have left the CPU's caches before anyone reads it.
 STREAMING_BYTES = 16 << 20
@@ -138,11 +134,10 @@ def _cost(shape: Shape, box: Shape, sides: Sequence[Side], costs: Costs) -> floa
         0, math.prod(box) * widest / costs.roomy - 1
     )
     for number, side in enumerate(sides):
-        run, whole = float(side.itemsize), side.itemsize
+        run = float(side.itemsize)
         for axis in side.order:
-            run, whole = run * filled[axis], whole * math.gcd(box[axis], shape[axis])
+            run *= filled[axis]
             if box[axis] < shape[axis]:
                 break
-        own = costs.skewed_run if whole % VECTOR_BYTES else costs.target_run
-        cost += (costs.source_run if number else own) / run
+        cost += (costs.source_run if number else costs.target_run) / run
     return cost

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from permutile.codegen.cuda import reduce
 from permutile.codegen.cuda.intrinsics import WARP
 from permutile.codegen.cuda.staging import Staging, Step
-from permutile.codegen.cuda.threads import plan_fold
+from permutile.codegen.cuda.threads import BANK_BYTES, plan_fold
 from permutile.codegen.folds import Fold, reduces
 from permutile.codegen.pieces import floor_power
 from permutile.lower import stages as s
@@ -15,6 +15,7 @@ from permutile.lower.variant import Variant
 MAX_THREADS = 512  # with more, too few blocks share a multiprocessor to hide each other's barriers
 THREAD_BYTES = 32  # in flight per thread; a full multiprocessor of those just covers the latency of DRAM
 MAX_THREAD_POINTS = 16  # narrow elements get more threads sooner, in case they cannot be vectorised
+UNEVEN_SHARE = 0.75  # as when two rows of threads share three planes
 BLOCK_SHARED_BYTES = 99 << 10  # what every GPU since sm_80 gives a block
 
 # What a multiprocessor of a data-centre GPU holds at once.
@@ -32,6 +33,14 @@ class Block(NamedTuple):
     def steps(self) -> list[Step]:
         return [step for groups in self.groups.values() for group in groups for step in group]
 
+    @property
+    def suits_fewer_threads(self) -> bool:
+        """If its registers would leave room for few blocks, or many threads idle while others compute."""
+        steps = self.steps
+        narrow_rows = any(step.skewed and step.stage.sink.itemsize < BANK_BYTES for step in steps)
+        uneven = any(not step.is_copy and step.plan.busy_share <= UNEVEN_SHARE for step in steps)
+        return uneven or (narrow_rows and not all(step.is_light for step in steps))
+
     def resident(self, capability: int) -> int | None:
         """How many blocks to leave registers for, where the assembler would spend them on addresses."""
         if not any(step.skewed for step in self.steps) or not all(step.is_light for step in self.steps):
@@ -43,6 +52,13 @@ class Block(NamedTuple):
 def plan_block(variant: Variant, stages: list[s.Stage], parts: int, buffer_bytes: int) -> Block:
     reducing = any(map(reduces, stages))
     threads = variant.threads or max((_threads_wanted(stage, reducing) for stage in stages), default=WARP)
+    block = _plan_with(threads, variant, stages, parts, buffer_bytes)
+    if variant.threads or reducing or threads == WARP or not block.suits_fewer_threads:
+        return block
+    return _plan_with(threads // 2, variant, stages, parts, buffer_bytes)
+
+
+def _plan_with(threads: int, variant: Variant, stages: list[s.Stage], parts: int, buffer_bytes: int) -> Block:
     free = free_axes(variant.program) if parts == len(stages) == 1 else frozenset()
     groups, ends = {}, [buffer_bytes]
     for stage in stages:

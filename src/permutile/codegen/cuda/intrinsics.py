@@ -1,7 +1,7 @@
 """All that the CUDA schedule asks of the GPU. The tests supply a version that runs on the host."""
 
 from permutile.codegen.builder import Builder, Module
-from permutile.codegen.values import I32, I64, U32, Type, Val
+from permutile.codegen.values import I32, I64, U16, U32, Type, Val
 from permutile.lower.launch import ENTRY
 
 GLOBAL = Type("ptr", 64, space=1)
@@ -55,12 +55,22 @@ class Intrinsics:
         """From an array or from shared memory."""
         return self.b.load(type_, address, align, invariant=invariant)
 
-    def load_line(self, address: Val) -> Val:
-        """16 aligned bytes of an input, as words. The rest of their 128-byte line comes along into L2."""
-        b, words = self.b, "{i32, i32, i32, i32}"
-        instruction = "ld.global.nc.L2::128B.v4.b32 {$0, $1, $2, $3}, [$4];"
-        loaded = b.emit(U32, f'call {words} asm "{instruction}", "=r,=r,=r,=r,l"({address})')
-        return b.join([b.pure(U32, f"extractvalue {words} {loaded.text}, {k}") for k in range(4)])
+    def load_fetching(self, nbytes: int, address: Val, *, far: bool) -> Val:
+        """An aligned 1 to 16 bytes of an input. The 128 around them, or 256 if `far`, come along into L2."""
+        b, count = self.b, max(1, nbytes // 4)
+        fetches = ((".L2::256B", 80), (".L2::128B", 75)) if far else ((".L2::128B", 75),)
+        fetch = next((text for text, since in fetches if b.target.capability >= since), "")
+        word, register = (U32, "=r,") if nbytes >= 4 else (U16, "=h,")
+        shape = f"v{count}.b32" if count > 1 else f"u{8 * nbytes}"
+        results = ", ".join(f"${k}" for k in range(count))
+        instruction = f"ld.global.nc{fetch}.{shape} {{{results}}}, [${count}];"
+        # An input never changes, so LLVM may merge two equal loads, as it does its own.
+        call = f'asm "{instruction}", "{register * count}l"({address}) nounwind willreturn memory(none)'
+        if count == 1:
+            return b.emit(word, f"call {word} {call}").to(Type("uint", 8 * nbytes))
+        words = "{" + ", ".join(["i32"] * count) + "}"
+        loaded = b.emit(U32, f"call {words} {call}")
+        return b.join([b.pure(U32, f"extractvalue {words} {loaded.text}, {k}") for k in range(count)])
 
     def prefetch(self, address: Val) -> None:
         """Starts bringing an array's memory into L2."""

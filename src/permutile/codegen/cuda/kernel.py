@@ -63,10 +63,13 @@ class _CudaEmitter(Emitter):
         return self.gpu.shared_memory() + buffer.offset
 
     def load(self, memory: Array | s.Buffer, type_: Type, address: Val, align: int, mask: Val) -> Val:
-        carrier = _carrier(type_)
+        carrier, align = _carrier(type_), _fitting(align, type_)
         result = self.b.variable(self.b.constant(carrier, 0))
         with self.b.when(mask):
-            result.set(self.gpu.load(carrier, address, _fitting(align, type_), invariant=is_input(memory)))
+            if align == type_.nbytes and self.variant.sweeps(memory):
+                result.set(self.gpu.load_fetching(align, address, far=True).view(carrier.times(1)))
+            else:
+                result.set(self.gpu.load(carrier, address, align, invariant=is_input(memory)))
         return result.get().view(type_.times(1))
 
     def store(self, value: Val, address: Val, align: int, mask: Val) -> None:

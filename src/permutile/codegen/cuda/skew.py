@@ -196,9 +196,12 @@ class RowCopy:
         self.gpu.store(self.gpu.load(self.element, source, align), target, align)
 
     def _load_if(self, mask: Val, address: Val) -> Val:
-        vector = self.b.variable(self.b.undefined(_VECTOR))
+        vector, far = (
+            self.b.variable(self.b.undefined(_VECTOR)),
+            self.emitter.variant.sweeps(self.array.memory),
+        )
         with self.b.when(mask):
-            vector.set(self.gpu.load_line(address))
+            vector.set(self.gpu.load_fetching(VECTOR_BYTES, address, far=far))
         return vector.get()
 
     def _head(self, slot: _Slot) -> Val:

@@ -33,11 +33,13 @@ class Step(NamedTuple):
         return VECTOR_BYTES if self.skewed else floor_power(min(held, VECTOR_BYTES))
 
     @property
+    def is_copy(self) -> bool:
+        return isinstance(self.stage.value, s.Read)
+
+    @property
     def is_light(self) -> bool:
         """Whether it is a plain copy of so few turns that it fits the fewest registers."""
-        return isinstance(self.stage.value, s.Read) and math.prod(self.plan.turns) <= (
-            2 if self.skewed else 4
-        )
+        return self.is_copy and math.prod(self.plan.turns) <= (2 if self.skewed else 4)
 
 
 class Staging:

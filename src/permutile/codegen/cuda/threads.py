@@ -40,6 +40,13 @@ class ThreadPlan(NamedTuple):
         """Of the loop along an axis."""
         return self.micro[axis] * self.threads[axis] * self.turns[axis]
 
+    @property
+    def busy_share(self) -> float:
+        """Of all the threads' turns, those that fall inside the box."""
+        return math.prod(
+            extent / (extent + -extent % self.stride(axis)) for axis, extent in enumerate(self.box)
+        )
+
     def points(self) -> Points:
         coordinates, steps = [], []
         for extent, micro, threads, turns in zip(self.box, self.micro, self.threads, self.turns, strict=True):
