@@ -74,6 +74,21 @@ def test_float_operators(device, dtype):
     check(device, cases, *operands_of(dtype, 2))
 
 
+@pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
+@pytest.mark.parametrize("name", EXTREMES)
+def test_extremes_with_a_constant(device, dtype, name):
+    ours, theirs = EXTREMES[name][0], ordering_zeros(EXTREMES[name][1], name == "minimum")
+    cases = {}
+    for bound in (0.0, -0.0, 2.5, -1e-40, math.inf, -math.inf, math.nan):
+
+        def reference(x, bound=bound):
+            return theirs(x, np.full_like(x, bound))
+
+        cases[f"x, {bound}"] = lambda x, bound=bound: ours(x, bound), reference
+        cases[f"{bound}, x"] = lambda x, bound=bound: ours(bound, x), reference
+    check(device, cases, *operands_of(dtype, 1))
+
+
 @pytest.mark.parametrize("dtype", FLOATS)
 def test_rounding_and_roots(device, dtype):
     whole = 2.0 ** ml_dtypes.finfo(dtype).nmant

@@ -30,7 +30,8 @@ class WordMap:
 def operate(node: s.Expr, operands: Sequence[Val]) -> Val:
     """A Compute, Convert or Reinterpret on operands of equal lanes."""
     if isinstance(node, s.Compute):
-        return numbers.apply(node.function, node.operands[-1].dtype, operands)
+        literals = [x.data if isinstance(x, s.Literal) else None for x in node.operands]
+        return numbers.apply(node.function, node.operands[-1].dtype, operands, literals)
     if isinstance(node, s.Convert):
         return numbers.cast(operands[0], node.operands[0].dtype, node.dtype)
     return operands[0].view(storage(node.dtype))

@@ -85,8 +85,10 @@ def _saturate(x: Val, integer: Type) -> Val:
     b, signed = x.b, integer.kind == "int"
     digits = integer.bits - signed
     low, high = -(1 << digits) if signed else 0, (1 << digits) - 1
-    # The comparison alone would do for unsigned types, but on AArch64 LLVM lets a signalling NaN through it.
-    x = b.maximum(b.select(isnan(x), 0, x), low)
+    # x86's comparison with 0 also catches a NaN. On AArch64, LLVM lets a signalling one through it.
+    if signed or "sse2" not in b.target.abilities:
+        x = b.select(isnan(x), 0, x)
+    x = b.maximum(x, low)
     if digits > format_of(x).fraction:  # `high` is not a float
         return b.select(x >= high + 1, high, x.to(integer))
     x = b.minimum(x, high)

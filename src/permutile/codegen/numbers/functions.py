@@ -5,6 +5,8 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TypeAlias, TypeVar
 
+import numpy as np
+
 from permutile import dtypes
 from permutile.codegen.numbers import (
     angles,
@@ -139,8 +141,19 @@ _COMPLEX_MATH: dict[str, Callable[..., Complex]] = {
 }
 
 
-def apply(function: str, dtype: DType, operands: Sequence[Val]) -> Val:
-    """One of `ir.nodes.FUNCTIONS`. `dtype` is that of the operands, or of the branches of a `where`."""
+_WITH_CONSTANT = {"minimum": reals.at_most, "maximum": reals.at_least}
+
+
+def apply(function: str, dtype: DType, operands: Sequence[Val], literals: Sequence[bytes | None] = ()) -> Val:
+    """One of `ir.nodes.FUNCTIONS`. `dtype` is that of the operands, or of the branches of a `where`.
+
+    `literals` may give the bytes of those operands that are constants.
+    """
+    if function in _WITH_CONSTANT and operands[0].type.kind == "float":
+        for literal, other in zip(literals, reversed(operands), strict=False):
+            if literal is not None:
+                bound = float(np.frombuffer(literal, dtype)[0])
+                return in_whole_vectors(partial(_WITH_CONSTANT[function], bound=bound), other)
     if function == "where":
         condition, if_true, if_false = operands
         return condition.b.select(condition.ne(0), if_true, if_false)

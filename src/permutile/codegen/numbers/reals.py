@@ -46,6 +46,23 @@ def maximum(x: Val, y: Val) -> Val:
     return from_bits((one & other) | ((one | other) & (format_of(x).sign - 1)))
 
 
+def at_most(x: Val, bound: float) -> Val:
+    """`minimum` with a constant, which settles at compile time what becomes of NaNs and zeros."""
+    limit = x.b.constant(x.type, bound)
+    if _has_extremes(x) or math.isnan(bound):
+        return minimum(x, limit)
+    wins_ties = bound == 0 and math.copysign(1, bound) < 0
+    return x.b.select(limit <= x if wins_ties else limit < x, limit, x)
+
+
+def at_least(x: Val, bound: float) -> Val:
+    limit = x.b.constant(x.type, bound)
+    if _has_extremes(x) or math.isnan(bound):
+        return maximum(x, limit)
+    wins_ties = bound == 0 and math.copysign(1, bound) > 0
+    return x.b.select(limit >= x if wins_ties else limit > x, limit, x)
+
+
 @outlined
 def _truncated_rest(x: Val, y: Val) -> Val:
     """C's `fmod`, by long division of the significands with digits almost as wide as they are."""
