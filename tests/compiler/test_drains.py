@@ -105,3 +105,14 @@ def test_blocks_take_fewer_rows_at_a_time_where_they_share_cache_sets(device, dt
     assert (f", {ALIASING_PITCH - 1}\n" in move.compile(*arguments).llvm) != drains_by_cells()
     move(*arguments)
     out.check(x)
+
+
+@pytest.mark.parametrize("count", [2, 3, 32, 33])
+def test_a_few_planes_are_left_to_the_hardware_prefetcher(device, count):
+    x = random_bits((count, 1500), "f4").T
+    out = Canvas(device, np.empty(x.shape, "f4"))
+    arguments = pt.partition(out.array, (256, count)), x
+    prefetches = "@fetch(" in move.compile(*arguments).llvm
+    assert prefetches != (drains_by_cells() and 3 <= count <= 32)
+    move(*arguments)
+    out.check(x)

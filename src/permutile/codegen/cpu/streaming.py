@@ -22,6 +22,7 @@ from permutile.targets import LINE, Target
 MAX_FETCHED_BYTES = 512 * 1024  # more would leave L2 before it is used
 MAX_DRAINED_SCRATCH = 1 << 20  # leaves room for buffers and queues within 2 MiB a thread
 LEAD_BYTES = 16 * 1024  # fetched beyond the strip of rows in use, at the least; covers the latency of DRAM
+HARDWARE_STREAMS = range(3, 33)  # Intel's L2 follows 32 at once; fewer than 3 keep too little in flight
 
 
 class _Source(NamedTuple):
@@ -90,6 +91,8 @@ class Pipeline:
         fetched = sum(source.rows.line_bytes for source in self.sources.values())
         if rows is None or fetched + rows.line_bytes > MAX_FETCHED_BYTES:
             return
+        if self._hardware_fetches(stage, rows):
+            return
         # Several stages may fuse the same load.
         key = access.memory, rows.line_bytes, tuple(s.known(node) for node in s.postorder([access.offset]))
         if key in self.sources:
@@ -104,6 +107,12 @@ class Pipeline:
             lead = min(lead, max(2 * strip, strip + LEAD_BYTES // rows.run_bytes))
         queue = Fetch(self.emitter.buffer(self._reserve(Fetch.nbytes(2 * rows.count))))
         self.sources[key] = _Source(rows, queue, lead)
+
+    def _hardware_fetches(self, stage: s.Stage, rows: Rows) -> bool:
+        """A few planes that become one run of records go on from tile to tile. They need no prefetch."""
+        sink = self.cell_drains[stage].rows if stage in self.cell_drains else None
+        interleaved = sink is not None and sink.count == 1 and rows.run_axes == sink.run_axes[-1:]
+        return interleaved and rows.count in HARDWARE_STREAMS
 
     def _plan_drain(self, stage: s.Stage) -> None:
         if stage not in self.cell_drains and (rows := row_plans.drained_rows(stage)):
