@@ -4,7 +4,7 @@
 #     scripts/sanitize.sh memcheck|racecheck [MARKERS]
 set -euo pipefail
 cd "$(dirname "$0")/.."
-export TOOL=$1 MARKERS=${2:-gpu}
+export TOOL=${1:?name a tool: memcheck or racecheck} MARKERS=${2:-gpu}
 logs=build/sanitize-$TOOL
 
 # Following child processes, such as the assemblers that XLA starts, crashes the sanitizer now and then; so each

@@ -128,3 +128,13 @@ def test_threads_share_three_planes_evenly_where_they_compute():
 
     pixels, planes = pt.partition(np.empty((4096, 3), "u1"), (1024, 3)), np.empty((3, 4096), "f4")
     assert quantise.compile(pixels, planes.T, target="sm_90").schedule.threads == 256
+
+
+def test_heavy_unaligned_rows_of_bytes_get_fewer_threads():
+    def threads(tile):
+        out = np.empty((1001, 1003), "u1")
+        return (
+            pt.kernel(move).compile(pt.partition(out, tile), out.T.copy().T, target="sm_90").schedule.threads
+        )
+
+    assert threads((128, 192)) < 512 <= threads((128, 128))

@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 
 import permutile as pt
-from permutile import language as tl
 from permutile.arrays.host import view_of
 from permutile.kernel.arguments import Output
 from permutile.lower import traversal
@@ -32,23 +31,23 @@ REVERSED, REVERSED_TILE = np.empty((40, 20, 20, 20, 96), "f4").T, (48, 1, 1, 1, 
 def test_a_reversal_continues_the_rows_of_its_source_early():
     variant = compiled_move(REVERSED, REVERSED_TILE).variant
     assert variant.block_order.index(0) < variant.block_order.index(2)
-    assert variant.swept == (1,)
+    assert variant.sweeps
 
 
 @pytest.mark.parametrize("options", [{"target": "x86-64-v3"}, {"streaming": False}], ids=str)
 def test_a_cpu_and_a_small_launch_keep_the_order_of_the_output(options):
     variant = compiled_move(REVERSED, REVERSED_TILE, **options).variant
-    assert (variant.block_order, variant.swept) == ((3, 2, 1, 0), ())
+    assert (variant.block_order, variant.sweeps) == ((3, 2, 1, 0), False)
 
 
 def test_a_hinted_order_is_kept_and_fetches_nothing_that_it_would_lose():
     variant = compiled_move(REVERSED, REVERSED_TILE, block_order=(0, 1, 2, 3, 4)).variant
-    assert (variant.block_order, variant.swept) == ((3, 2, 1, 0), ())
+    assert (variant.block_order, variant.sweeps) == ((3, 2, 1, 0), False)
 
 
 def test_a_matrix_keeps_the_order_of_the_output():
     variant = compiled_move(np.empty((6000, 5000), "f4").T, (64, 64)).variant
-    assert (variant.block_order, variant.swept) == ((1, 0), (1,))
+    assert (variant.block_order, variant.sweeps) == ((1, 0), True)
 
 
 def test_nothing_is_fetched_between_the_short_rows_of_a_slice():
@@ -64,9 +63,10 @@ def test_a_gpu_is_asked_only_for_fetches_that_it_knows(target, sizes):
 
 @pytest.mark.parametrize("dtype", ["u1", "u2", "f4", "f8", "c16"])
 @pytest.mark.parametrize(("rows", "columns", "tile"), [(640, 48, (32, 48)), (641, 37, (32, 16))])
-def test_loads_that_fetch_ahead_have_every_width(device, dtype, rows, columns, tile):
+def test_loads_of_any_width_fetch_ahead(device, dtype, rows, columns, tile):
     x = random_bits((columns, rows), dtype).T
-    assert "L2::256B" in compiled_move(x, tile, streaming=True).assembly
+    loads = re.findall(r"ld\.global\S*", compiled_move(x, tile, streaming=True).assembly)
+    assert loads and all("L2::256B" in load for load in loads)
     for side in ("before", "after"):
         out = Canvas(device, np.empty(x.shape, dtype))
         streamed = pt.kernel(move, hints={"streaming": True})
@@ -86,16 +86,20 @@ def test_every_tile_is_visited_in_a_merged_order(device, seed, monkeypatch):
     out.check(x)
 
 
-def test_a_row_that_is_used_twice_is_fetched_once():
-    def centre(dst, x):
-        row = x.load_like(dst)
-        dst.store(row - tl.max(row, axis=1, keepdims=True))
+def test_nothing_is_fetched_around_a_gather():
+    @pt.kernel(hints={"streaming": True})
+    def look_up(dst, table, index):
+        dst.store(table.gather((index.load_like(dst),), pad=0))
 
-    x = np.empty((16, 4096), "f4")
-    swept, plain = (
-        pt.kernel(centre, hints={"streaming": streaming})
-        .compile(pt.partition(np.empty_like(x), (1, 4096)), x, target="sm_90")
-        .assembly
-        for streaming in (True, False)
+    out, index = np.empty(1 << 16, "f4"), np.empty(1 << 16, "i8")
+    assert (
+        "L2::" not in look_up.compile(pt.partition(out, (1024,)), out.copy(), index, target="sm_90").assembly
     )
-    assert swept.count("L2::256B") == plain.count("ld.global") > 0
+
+
+@pytest.mark.parametrize("streaming", [False, True])
+def test_no_load_is_inline_assembly(streaming):
+    """Some versions of LLVM would hoist it out of a loop, and out of its mask."""
+    compiled = compiled_move(np.empty((4099, 4101), "u1").T, (128, 128), streaming=streaming)
+    assert "L2::" in compiled.assembly
+    assert "ld.global" not in compiled.llvm

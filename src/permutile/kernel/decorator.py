@@ -211,8 +211,8 @@ def kernel(
         checks: What becomes of an index that is neither proved nor checked at launch. "auto" checks it in the
             kernel, "static" makes it a CompileError, and "unsafe" trusts it.
         print_ir: Print the tile program at the first call that needs it.
-        hints: `threads` per CUDA block, `block_order` (grid axes, slowest first) and `streaming` stores. They
-            tune speed, never meaning.
+        hints: `threads` per CUDA block, `block_order` (grid axes, slowest first) and `streaming` (treat the
+            arrays as too large for the caches). They tune speed, never meaning.
     """
     if fn is not None:
         return Kernel(fn, checks, print_ir, hints)

@@ -43,7 +43,7 @@ def specialise(
     layouts = tuple(classify(view, tiles, target) for view, tiles in zip(views, extents, strict=True))
     streaming = outgrows_cache(views) if hints.streaming is None else hints.streaming
     asked = hints.block_order[::-1] if hints.block_order else None
-    order, swept = (
+    order, sweeps = (
         gpu_traversal(program, views, grid, asked)
         if on_gpu and streaming
         else Traversal(asked or output_order(output))
@@ -58,7 +58,7 @@ def specialise(
         ),
         threads=hints.threads if on_gpu else None,
         streaming=streaming and not on_gpu,
-        swept=swept,
+        sweeps=sweeps,
         index_bits=32 if narrow else 64,
     )
     return Specialised(variant, math.prod(grid), tuple(_word(name, views, grid) for name in variant.words))

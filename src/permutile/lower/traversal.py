@@ -1,4 +1,4 @@
-"""The order in which a launch visits its tiles, and the inputs that this order reads in long runs.
+"""The order in which a launch visits its tiles, and whether that order reads only long runs.
 
 A GPU works on hundreds of tiles at once, so DRAM sees the runs of such a window of tiles, not those of one.
 """
@@ -20,7 +20,7 @@ GAP_BYTES = 32  # a smaller gap is fetched anyway, so it does not end a run
 
 class Traversal(NamedTuple):
     order: Shape  # of the grid's axes, fastest first
-    swept: tuple[int, ...] = ()  # the inputs, by number
+    sweeps: bool = False
 
 
 class _Axis(NamedTuple):
@@ -33,7 +33,6 @@ class _Axis(NamedTuple):
 class _Walk(NamedTuple):
     """How the tiles of a launch go through one array."""
 
-    array: int
     itemsize: int
     axes: tuple[_Axis, ...]  # fastest first
 
@@ -61,8 +60,8 @@ def gpu_traversal(
 ) -> Traversal:
     """For a launch that outgrows the cache. Without a given `order`, the one whose runs are longest."""
     first = program.outputs[0]
-    output = _walk(first.number, views, range(len(grid)), first.tile_shape or (), range(len(grid)))
-    inputs = list(_input_walks(program, views))
+    output = _walk(views[first.number], range(len(grid)), first.tile_shape or (), range(len(grid)))
+    inputs = list(dict.fromkeys(_read_walks(program, views)))
     window_tiles = WINDOW_BYTES / max(walk.tile_bytes for walk in (output, *inputs))
 
     def cost(order: Shape) -> float:
@@ -71,39 +70,34 @@ def gpu_traversal(
         return OUTPUT_WEIGHT * written + sum(read)
 
     if order is None:
-        order = min(_orders(output_order(views[first.number]), inputs, grid, window_tiles), key=cost)
+        candidates = _orders(output_order(views[first.number]), inputs, grid, window_tiles)
+        order = min(dict.fromkeys(candidates), key=cost)
     window = _window(order, grid, window_tiles)
-    short = {walk.array for walk in inputs if walk.run_bytes(window) < LONG_RUN_BYTES}
-    return Traversal(order, tuple(sorted({walk.array for walk in inputs} - short)))
+    shortest = min((walk.run_bytes(window) for walk in inputs), default=0)
+    gathers = any(isinstance(node, nodes.Gather) for node in nodes.walk(program.body))
+    return Traversal(order, sweeps=shortest >= LONG_RUN_BYTES and not gathers)
 
 
-def _input_walks(program: nodes.Program, views: Sequence[View]) -> Iterator[_Walk]:
-    """A small input stays in the cache, in whatever order it is read."""
+def _read_walks(program: nodes.Program, views: Sequence[View]) -> Iterator[_Walk]:
+    """A small array stays in the cache, in whatever order it is read."""
     most = max(view.nbytes for view in views)
     for node in nodes.walk(program.body):
-        if isinstance(node, nodes.Load) and node.array.tile_shape is None:
+        if isinstance(node, nodes.Load):
             low, high = views[node.array.number].span()
             if (high - low) * MINOR > most:
                 follows = [
                     index.axis if isinstance(index, nodes.BlockIndex) else None for index in node.index
                 ]
-                yield _walk(node.array.number, views, node.axes, node.shape, follows)
+                yield _walk(views[node.array.number], node.axes, node.shape, follows)
 
 
-def _walk(
-    array: int,
-    views: Sequence[View],
-    own_axes: Sequence[int | None],
-    tile: Shape,
-    grid_axes: Sequence[int | None],
-) -> _Walk:
-    view = views[array]
+def _walk(view: View, own_axes: Sequence[int | None], tile: Shape, grid_axes: Sequence[int | None]) -> _Walk:
     axes = [
         _Axis(abs(view.strides[own]), view.shape[own], extent, grid_axis)
         for own, extent, grid_axis in zip(own_axes, tile, grid_axes, strict=True)
         if own is not None and view.strides[own] and view.shape[own] > 1
     ]
-    return _Walk(array, view.dtype.itemsize, tuple(sorted(axes, key=lambda axis: axis.stride)))
+    return _Walk(view.dtype.itemsize, tuple(sorted(axes, key=lambda axis: axis.stride)))
 
 
 def _window(order: Shape, grid: Shape, tiles: float) -> dict[int | None, float]:

@@ -9,7 +9,6 @@ from typing import TypeAlias
 from permutile.ir.nodes import Array, Program
 from permutile.ir.printer import render
 from permutile.lower.layouts import SKEWED_ITEMSIZE, Layout
-from permutile.lower.stages import Buffer
 from permutile.targets import Target
 from permutile.view import Shape
 
@@ -25,14 +24,14 @@ class Variant:
     block_order: Shape  # the grid axes that may hold several tiles, fastest first
     threads: int | None  # per CUDA block, if the user chose
     streaming: bool  # the launch is too large for the CPU's caches
-    swept: tuple[int, ...]  # the inputs that a GPU reads from DRAM in long runs, by number
+    sweeps: bool  # a GPU reads every large array from DRAM in long runs
     index_bits: int  # of offsets within a tile
 
     def identity(self) -> str:
         """The same in every process."""
         target = self.target
         machine = (target.schedule, target.triple, target.name, target.features, sorted(target.abilities))
-        choices = (self.layouts, self.block_order, self.threads, self.streaming, self.swept, self.index_bits)
+        choices = (self.layouts, self.block_order, self.threads, self.streaming, self.sweeps, self.index_bits)
         return f"{render(self.program)}\n{machine}\n{choices}"
 
     @cached_property
@@ -56,6 +55,3 @@ class Variant:
 
     def layout(self, array: Array) -> Layout:
         return self.layouts[array.number]
-
-    def sweeps(self, memory: Array | Buffer) -> bool:
-        return isinstance(memory, Array) and memory.number in self.swept

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from permutile.errors import CompileError
-from permutile.runtime.ptx import with_explicit_truncation
+from permutile.runtime.ptx import with_explicit_truncation, with_wide_fetches
 from permutile.targets import Target
 
 # A JIT costs 250 KiB, and returns all its memory only when it is destroyed: so a few libraries share one.
@@ -133,7 +133,7 @@ def optimise(text: str, target: Target) -> str:
 def assembly(text: str, target: Target) -> str:
     with _optimised(text, target) as module:
         listing = str(_machine(target).emit_assembly(module))
-    return with_explicit_truncation(listing) if "ptx" in target.abilities else listing
+    return with_explicit_truncation(with_wide_fetches(listing)) if "ptx" in target.abilities else listing
 
 
 def machine_code(text: str, target: Target) -> bytes:

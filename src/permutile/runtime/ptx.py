@@ -1,17 +1,28 @@
-"""Mends the one thing in LLVM's PTX that NVIDIA's assembler gets wrong.
-
-A store narrower than its register should keep the low bits. If a float instruction wrote that register, ptxas
-13.0 and its driver convert the float to an integer instead. An integer `cvt` in between costs nothing.
-"""
+"""Edits LLVM's PTX: adds what LLVM cannot express, and avoids what NVIDIA's assembler gets wrong."""
 
 import re
 
+from permutile.lower.launch import FETCH_NOTE
+
+_FETCH = re.compile(rf"^{FETCH_NOTE}(\d+)$", re.MULTILINE)
+_LOAD = re.compile(r"\bld\.global(?:\.nc)?")
 _STORE = re.compile(r"^\t(st(?:\.\w+)*\.[bus](8|16|32)\s+\[[^\]]+\], )(.+);$", re.MULTILINE)
 _REGISTER = re.compile(r"%(rs|r|rd)\d+")
 _REGISTER_BITS = {"rs": 16, "r": 32, "rd": 64}
 
 
+def with_wide_fetches(ptx: str) -> str:
+    """Inline assembly could ask for them too, but LLVM 20 hoists that out of the test that guards a load."""
+    note = _FETCH.search(ptx)
+    return _LOAD.sub(rf"\g<0>.L2::{note[1]}B", ptx) if note else ptx
+
+
 def with_explicit_truncation(ptx: str) -> str:
+    """A store narrower than its register should keep the low bits.
+
+    If a float instruction wrote that register, ptxas 13.0 and its driver convert the float to an integer
+    instead. An integer `cvt` in between costs nothing.
+    """
     return _STORE.sub(_mended_store, ptx)
 
 

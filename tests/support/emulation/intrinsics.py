@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 from permutile.codegen.cuda.intrinsics import GLOBAL, SHARED, WARP, Intrinsics
-from permutile.codegen.values import I64, PTR, U8, U32, Type
+from permutile.codegen.values import I64, PTR, U8, U32
 from permutile.lower.launch import ENTRY
 from permutile.runtime.host import host_target
 from support.emulation.state import FINISHED, Access, Fields
@@ -66,10 +66,6 @@ class EmulatedIntrinsics(Intrinsics):
     def load(self, type_, address, align, *, invariant=False):
         self._check(address, type_, align, Access.INVARIANT_LOAD if invariant else Access.LOAD)
         return self.b.load(type_, address, align)
-
-    def load_fetching(self, nbytes, address, *, far):
-        type_ = U32.times(nbytes // 4) if nbytes >= 4 else Type("uint", 8 * nbytes)
-        return self.load(type_, address, nbytes, invariant=True)
 
     def prefetch(self, address):
         self._check(address, U8, 1, Access.LOAD)

@@ -1,12 +1,14 @@
 """All that the CUDA schedule asks of the GPU. The tests supply a version that runs on the host."""
 
 from permutile.codegen.builder import Builder, Module
-from permutile.codegen.values import I32, I64, U16, U32, Type, Val
-from permutile.lower.launch import ENTRY
+from permutile.codegen.values import I32, I64, U32, Type, Val
+from permutile.lower.launch import ENTRY, FETCH_NOTE
 
 GLOBAL = Type("ptr", 64, space=1)
 SHARED = Type("ptr", 64, space=3)
 WARP = 32
+LINE_BYTES = 128  # of L2
+_FETCHES_SINCE = {LINE_BYTES: 75, 2 * LINE_BYTES: 80}  # by compute capability
 
 
 class Intrinsics:
@@ -25,6 +27,12 @@ class Intrinsics:
     def keep_resident(self, blocks: int) -> None:
         """Leaves registers for this many blocks on a multiprocessor."""
         self._annotate(maxntidx=self.threads, minctasm=blocks)
+
+    def widen_fetches(self, nbytes: int) -> None:
+        """Every load from an array brings this much around it into L2, or as much as this GPU can."""
+        known = [size for size, since in _FETCHES_SINCE.items() if self.b.target.capability >= since]
+        if known:
+            self.b.module.globals["fetch"] = f'module asm "{FETCH_NOTE}{min(nbytes, max(known))}"'
 
     def word(self, number: int) -> Val:
         """One int64 of the launch's words."""
@@ -54,23 +62,6 @@ class Intrinsics:
     def load(self, type_: Type, address: Val, align: int, *, invariant: bool = False) -> Val:
         """From an array or from shared memory."""
         return self.b.load(type_, address, align, invariant=invariant)
-
-    def load_fetching(self, nbytes: int, address: Val, *, far: bool) -> Val:
-        """An aligned 1 to 16 bytes of an input. The 128 around them, or 256 if `far`, come along into L2."""
-        b, count = self.b, max(1, nbytes // 4)
-        fetches = ((".L2::256B", 80), (".L2::128B", 75)) if far else ((".L2::128B", 75),)
-        fetch = next((text for text, since in fetches if b.target.capability >= since), "")
-        word, register = (U32, "=r,") if nbytes >= 4 else (U16, "=h,")
-        shape = f"v{count}.b32" if count > 1 else f"u{8 * nbytes}"
-        results = ", ".join(f"${k}" for k in range(count))
-        instruction = f"ld.global.nc{fetch}.{shape} {{{results}}}, [${count}];"
-        # An input never changes, so LLVM may merge two equal loads, as it does its own.
-        call = f'asm "{instruction}", "{register * count}l"({address}) nounwind willreturn memory(none)'
-        if count == 1:
-            return b.emit(word, f"call {word} {call}").to(Type("uint", 8 * nbytes))
-        words = "{" + ", ".join(["i32"] * count) + "}"
-        loaded = b.emit(U32, f"call {words} {call}")
-        return b.join([b.pure(U32, f"extractvalue {words} {loaded.text}, {k}") for k in range(count)])
 
     def prefetch(self, address: Val) -> None:
         """Starts bringing an array's memory into L2."""

@@ -5,7 +5,7 @@ import math
 from permutile.codegen.builder import Module
 from permutile.codegen.cuda import reduce
 from permutile.codegen.cuda.block import plan_block
-from permutile.codegen.cuda.intrinsics import GLOBAL, Intrinsics
+from permutile.codegen.cuda.intrinsics import GLOBAL, LINE_BYTES, Intrinsics
 from permutile.codegen.cuda.skew import RowCopy
 from permutile.codegen.cuda.staging import Step
 from permutile.codegen.cuda.threads import BANK_BYTES, VECTOR_BYTES, ThreadPlan, array_accesses
@@ -34,6 +34,10 @@ def cuda_kernel(
     gpu = intrinsics(module, WordMap(variant).count, block.threads)
     if resident := block.resident(variant.target.capability):
         gpu.keep_resident(resident)
+    if variant.sweeps:
+        gpu.widen_fetches(2 * LINE_BYTES)
+    elif any(step.skewed and isinstance(step.stage.sink.memory, s.Buffer) for step in block.steps):
+        gpu.widen_fetches(LINE_BYTES)  # the rest of a row's first and last line is the neighbours'
     _CudaEmitter(gpu, variant, block.groups, s.Buffer(0, offset=buffer_bytes), body).emit(parts)
     staged = len(block.steps) > len(stages)
     strategy = "reduce" if any(map(reduces, stages)) else "shared tile" if staged else "copy"
@@ -63,13 +67,10 @@ class _CudaEmitter(Emitter):
         return self.gpu.shared_memory() + buffer.offset
 
     def load(self, memory: Array | s.Buffer, type_: Type, address: Val, align: int, mask: Val) -> Val:
-        carrier, align = _carrier(type_), _fitting(align, type_)
+        carrier = _carrier(type_)
         result = self.b.variable(self.b.constant(carrier, 0))
         with self.b.when(mask):
-            if align == type_.nbytes and self.variant.sweeps(memory):
-                result.set(self.gpu.load_fetching(align, address, far=True).view(carrier.times(1)))
-            else:
-                result.set(self.gpu.load(carrier, address, align, invariant=is_input(memory)))
+            result.set(self.gpu.load(carrier, address, _fitting(align, type_), invariant=is_input(memory)))
         return result.get().view(type_.times(1))
 
     def store(self, value: Val, address: Val, align: int, mask: Val) -> None:

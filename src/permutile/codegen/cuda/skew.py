@@ -196,12 +196,9 @@ class RowCopy:
         self.gpu.store(self.gpu.load(self.element, source, align), target, align)
 
     def _load_if(self, mask: Val, address: Val) -> Val:
-        vector, far = (
-            self.b.variable(self.b.undefined(_VECTOR)),
-            self.emitter.variant.sweeps(self.array.memory),
-        )
+        vector = self.b.variable(self.b.undefined(_VECTOR))
         with self.b.when(mask):
-            vector.set(self.gpu.load_fetching(VECTOR_BYTES, address, far=far))
+            vector.set(self.gpu.load(_VECTOR, address, VECTOR_BYTES, invariant=True))
         return vector.get()
 
     def _head(self, slot: _Slot) -> Val:

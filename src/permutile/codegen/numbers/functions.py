@@ -150,7 +150,7 @@ def apply(function: str, dtype: DType, operands: Sequence[Val], literals: Sequen
     `literals` may give the bytes of those operands that are constants.
     """
     if function in _WITH_CONSTANT and operands[0].type.kind == "float":
-        for literal, other in zip(literals, reversed(operands), strict=False):
+        for literal, other in zip(literals, reversed(operands), strict=False):  # either may be the bound
             if literal is not None:
                 bound = float(np.frombuffer(literal, dtype)[0])
                 return in_whole_vectors(partial(_WITH_CONSTANT[function], bound=bound), other)

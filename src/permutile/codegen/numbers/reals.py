@@ -56,6 +56,7 @@ def at_most(x: Val, bound: float) -> Val:
 
 
 def at_least(x: Val, bound: float) -> Val:
+    """`maximum` with a constant."""
     limit = x.b.constant(x.type, bound)
     if _has_extremes(x) or math.isnan(bound):
         return maximum(x, limit)
