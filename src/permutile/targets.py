@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
 LINE = 64  # bytes in a line of a CPU's caches
+FETCH_NOTE = "// bytes fetched for each load: "  # code generation leaves it in PTX, for `runtime/ptx.py`
 
 _INTEL_SERVERS = (
     "skylake-avx512",

@@ -17,7 +17,6 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 ENTRY = "tile_kernel"
-FETCH_NOTE = "// bytes fetched for each load: "  # a line of PTX that `runtime/ptx.py` acts on
 REPORT_WORDS = ("fault address", "tag", "log address")
 
 

@@ -2,7 +2,7 @@
 
 import re
 
-from permutile.lower.launch import FETCH_NOTE
+from permutile.targets import FETCH_NOTE
 
 _FETCH = re.compile(rf"^{FETCH_NOTE}(\d+)$", re.MULTILINE)
 _LOAD = re.compile(r"\bld\.global(?:\.nc)?")

@@ -2,7 +2,8 @@
 
 from permutile.codegen.builder import Builder, Module
 from permutile.codegen.values import I32, I64, U32, Type, Val
-from permutile.lower.launch import ENTRY, FETCH_NOTE
+from permutile.lower.launch import ENTRY
+from permutile.targets import FETCH_NOTE
 
 GLOBAL = Type("ptr", 64, space=1)
 SHARED = Type("ptr", 64, space=3)
