@@ -27,6 +27,8 @@ CPU_COSTS = Costs(source_run=64, target_run=32, box=128, roomy=16 << 10, crowdin
 # Four blocks of 512 threads share a multiprocessor, and together they hide the latency of DRAM.
 # A source's runs may be short, since the order of blocks joins them.
 CUDA_COSTS = Costs(source_run=16, target_run=28, box=500, roomy=14 << 10, crowding=0.25, most=30 << 10)
+# A small array gives each multiprocessor only a few blocks, so it takes as long as one block does.
+SMALL_CUDA_COSTS = CUDA_COSTS._replace(box=240, roomy=4 << 10, crowding=0.5, most=6 << 10)
 
 # Past this many bytes, a launch's output will have left the CPU's caches before anyone reads it.
 STREAMING_BYTES = 16 << 20
@@ -61,10 +63,11 @@ def choose_tile(views: Sequence[View], target: Target) -> Shape:
         if not sides or math.prod(shape[axis] for axis in moving) * orders.MINOR > math.prod(shape):
             order = sorted(moving, key=lambda axis: (abs(view.strides[axis]), -axis))
             sides.append(Side(tuple(order), view.dtype.itemsize))
-    if max(view.nbytes for view in views) < FITTED_BYTES:
+    small = max(view.nbytes for view in views) < FITTED_BYTES
+    if small:
         # Choose for a far larger relative, whose kernel then serves every size.
         shape = tuple(extent if extent <= MAX_WHOLE_EXTENT // 8 else 1 << 40 for extent in shape)
-    return _best_box(shape, tuple(sides), _costs(target))
+    return _best_box(shape, tuple(sides), _costs(target, small=small))
 
 
 def choose_block(stage: s.Stage, target: Target) -> Shape:
@@ -76,8 +79,10 @@ def choose_block(stage: s.Stage, target: Target) -> Shape:
     return _best_box(stage.box, tuple(Side(x.order, x.itemsize) for x in major), costs)
 
 
-def _costs(target: Target) -> Costs:
-    return CUDA_COSTS if target.schedule == "cuda" else CPU_COSTS
+def _costs(target: Target, *, small: bool = False) -> Costs:
+    if target.schedule == "cuda":
+        return SMALL_CUDA_COSTS if small else CUDA_COSTS
+    return CPU_COSTS
 
 
 @functools.lru_cache(maxsize=256)

@@ -50,10 +50,9 @@ class Block(NamedTuple):
 
 
 def plan_block(variant: Variant, stages: list[s.Stage], parts: int, buffer_bytes: int) -> Block:
-    reducing = any(map(reduces, stages))
-    threads = variant.threads or max((_threads_wanted(stage, reducing) for stage in stages), default=WARP)
+    threads = variant.threads or max(map(_threads_wanted, stages), default=WARP)
     block = _plan_with(threads, variant, stages, parts, buffer_bytes)
-    if variant.threads or reducing or threads == WARP or not block.suits_fewer_threads:
+    if variant.threads or any(map(reduces, stages)) or threads == WARP or not block.suits_fewer_threads:
         return block
     return _plan_with(threads // 2, variant, stages, parts, buffer_bytes)
 
@@ -83,8 +82,7 @@ def _plan_reduction(stage: s.Stage, threads: int, room: int) -> tuple[Step, int]
     return (Step(stage, plan), nbytes) if nbytes <= room else _plan_reduction(stage, threads // 2, room)
 
 
-def _threads_wanted(stage: s.Stage, reducing: bool) -> int:
+def _threads_wanted(stage: s.Stage) -> int:
     widest = max(access.itemsize for access in stage.accesses)
-    # A reduction spends more on barriers and shuffles, the more threads it has.
-    points = max(1, min(MAX_THREAD_POINTS, THREAD_BYTES * (2 if reducing else 1) // widest))
+    points = max(1, min(MAX_THREAD_POINTS, THREAD_BYTES // widest))
     return min(MAX_THREADS, max(WARP, floor_power(stage.volume * 3 // 2 // points)))
