@@ -31,7 +31,7 @@ def test_integers_wrap_and_never_trap(device, dtype):
     check(device, cases | {"power": (operator.pow, truncated_power)}, *operands_of(dtype, 2), levels=False)
 
 
-@pytest.mark.parametrize("dtype", ["int8", "uint16", "int64"])
+@pytest.mark.parametrize("dtype", ["int8", "uint8", "uint16", "int64"])
 def test_integers_with_constants(device, dtype):
     cases = {}
     for name in ("floordiv", "mod", "pow", "lshift", "rshift"):

@@ -294,9 +294,7 @@ class MicroTile:
         if isinstance(node, s.Read):
             return self._read(node, list(wanted))
         if isinstance(node, s.Reorder) and _reorders(node):
-            held = list(
-                dict.fromkeys(self.points.project(lanes, node.axes) for lanes in self.arrangement(node.guide))
-            )
+            held = self._guided(node)
             covered = set().union(*held)  # Of points that share an address, the guide holds only one.
             held += [lanes for lanes in wanted if not covered.issuperset(lanes)]
             return self._moved(held, self.evaluate(node.operands[0], held), list(wanted), node.dtype.itemsize)
@@ -321,6 +319,13 @@ class MicroTile:
                 count = max(operand.lanes for operand in operands)
                 results.append(operate(node, [b.splat(operand, count) for operand in operands]))
         return results
+
+    def _guided(self, node: s.Reorder) -> list[LanePoints]:
+        """Vectors in the guide's order, for each place along the axes that only the value has."""
+        project, own = self.points.project, node.guide.axes
+        vectors = dict.fromkeys(project(lanes, own) for lanes in self.arrangement(node.guide))
+        places = dict.fromkeys(project(tuple(range(len(self.points))), node.axes - own))
+        return [tuple([point + place for point in lanes]) for place in places for lanes in vectors]
 
     def run(self, stage: s.Stage) -> None:
         held = self.arrangement(stage.sink)
@@ -351,11 +356,7 @@ def _in_registers(access: s.Access) -> bool:
 
 def _reorders(node: s.Expr) -> bool:
     """A Read does its own shuffling, straight from the pieces that it loads."""
-    return (
-        isinstance(node, s.Reorder)
-        and node.guide.axes == node.axes
-        and not isinstance(node.operands[0], s.Read)
-    )
+    return isinstance(node, s.Reorder) and not isinstance(node.operands[0], s.Read)
 
 
 def weighted(point: Sequence[Val], weights: Shape, start: Val) -> Val:

@@ -25,6 +25,7 @@ from permutile.layout.library import LibraryOperation
 from permutile.layout.patterns import recipe
 from permutile.layout.tiles import kernel_arguments, machine_for
 from permutile.runtime.launch import Prepared
+from permutile.schedule.tiling import side_of
 from permutile.view import Shape, View
 
 
@@ -104,7 +105,7 @@ class _Repack(LibraryOperation):
         (out, tile, _, _), *sources = kernel_arguments(simple, machine_for(out))
         pair_axis = next(((axis, int(step < 0)) for axis, step in enumerate(marker.strides) if step), None)
         if pair_axis is not None:
-            tile = (*tile[: pair_axis[0]], 2, *tile[pair_axis[0] + 1 :])
+            tile = _with_pairs(tile, pair_axis[0], simple[1 + are_packed.index(True)])
         arguments = self._operands(sources[: len(are_packed)])
         if packs is not None:
             arguments += self._operands(sources[len(are_packed) :])
@@ -113,6 +114,16 @@ class _Repack(LibraryOperation):
         constants: dict[str, Any] = {"kinds": kinds, "pair_axis": pair_axis, "dtype": dtype, "packs": packs}
         prepared = nibbles.repack.prepare([OutputView(out, tile), *arguments], fn=self.context, **constants)
         return prepared if packs is None else prepared._replace(convert=lambda scalars: [*scalars, *scalars])
+
+
+def _with_pairs(tile: Shape, axis: int, packed: View) -> Shape:
+    """The tile with both halves of each byte. It takes half as many bytes of a row, and so keeps its size."""
+    found = list(tile)
+    if tile[axis] == 1:
+        for along in side_of(packed).order[:1]:
+            found[along] = -(-tile[along] // 2)
+    found[axis] = 2
+    return tuple(found)
 
 
 def _elements(view: View, name: str | None) -> View:

@@ -9,6 +9,7 @@ from permutile.view import Shape
 
 # Two orders that share a run this long are as good as one: every vector and memory sector is used whole.
 SHARED_RUN_BYTES = 64
+MOST_CHOICES = 4  # Each is unrolled into code of its own.
 
 
 def is_major(access: s.Access, box: Shape) -> bool:
@@ -24,6 +25,20 @@ def agree(access: s.Access, other: Shape, box: Shape) -> bool:
             return run >= SHARED_RUN_BYTES
         run *= box[axis]
     return True
+
+
+def with_choices(stage: s.Stage, extents: Shape) -> Shape:
+    """These extents, with the whole of a short axis along which the value chooses by position alone.
+
+    `tl.stack` makes such an axis. Code that has all of it makes each choice at compile time, and loads once
+    what the choices share.
+    """
+    for node in s.varying(stage.value):
+        if isinstance(node, s.Compute) and node.function == "where" and len(node.operands[0].axes) == 1:
+            (axis,), parts = node.operands[0].axes, s.varying(node.operands[0])
+            if stage.box[axis] <= MOST_CHOICES and not any(isinstance(x, s.Read | s.Pick) for x in parts):
+                return (*extents[:axis], stage.box[axis], *extents[axis + 1 :])
+    return extents
 
 
 def fold_axes(stage: s.Stage) -> tuple[Shape, Shape]:

@@ -59,4 +59,5 @@ def _block(stage: s.Stage, costs: TileCosts) -> Shape:
     major = [x for x in stage.accesses if x is stage.sink or orders.is_major(x, stage.box)]
     if stage.fold or stage.volume * max(x.itemsize for x in major) <= costs.most_bytes:
         return stage.box
-    return ranked_boxes(stage.box, tuple(Side(x.order, x.itemsize) for x in major), costs)[0][1]
+    sides = tuple(Side(x.order, x.itemsize) for x in major)
+    return orders.with_choices(stage, ranked_boxes(stage.box, sides, costs)[0][1])

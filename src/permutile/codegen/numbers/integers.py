@@ -4,6 +4,8 @@ from permutile import philox
 from permutile.codegen.numbers.control import frozen, outlined
 from permutile.codegen.values import U32, U64, Type, Val
 
+_EACH_BYTE = 0x01010101
+
 
 def _unsigned(x: Val) -> Val:
     return x.view(Type("uint", x.type.bits))
@@ -13,8 +15,15 @@ def absolute(x: Val) -> Val:
     return x.b.select(x < 0, -x, x) if x.type.kind == "int" else x
 
 
+def _shifts_by_words(x: Val, count: Val) -> bool:
+    """A GPU holds four bytes in a register, and LLVM would take them apart to shift each."""
+    return x.b.target.kind == "cuda" and x.type.bits == 8 and x.lanes % 4 == 0 and count.known in range(8)
+
+
 def left_shift(x: Val, count: Val) -> Val:
     """A negative count is a very large one, as in NumPy."""
+    if count.known and _shifts_by_words(x, count):
+        return (x.view(U32) << count.known & (0xFF << count.known & 0xFF) * _EACH_BYTE).view(x.type)
     return x.b.select(_unsigned(count) < x.type.bits, x << (count & (x.type.bits - 1)), 0)
 
 
@@ -22,6 +31,8 @@ def right_shift(x: Val, count: Val) -> Val:
     last = x.type.bits - 1
     if x.type.kind == "int":
         return x >> x.b.minimum(_unsigned(count), last).view(x.type.times(1))
+    if count.known and _shifts_by_words(x, count):
+        return (x.view(U32) >> count.known & (0xFF >> count.known) * _EACH_BYTE).view(x.type)
     return x.b.select(count <= last, x >> (count & last), 0)
 
 

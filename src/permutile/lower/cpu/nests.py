@@ -108,12 +108,13 @@ def _map_nest(stage: s.Stage, target: Target, loops: Loops, *, follows_source: b
     longest = lanes if picks else lanes * _unroll(stage, loops)
     widest = max(access.itemsize for access in stage.accesses)
     most = min(loops.vectors * vector_lanes(target, widest), MAX_WORK * lanes // max(1, len(nodes)))
+    choices = orders.with_choices(stage, (1,) * len(box))
     candidates = dict.fromkeys(
         extents
         for target_run in (longest, *runs)
         for source_run in (runs if guides else runs[:1])
-        for extents in _candidates(box, [stage.sink, *guides], [target_run, *[source_run] * len(guides)])
-        if math.prod(extents) <= most
+        for least in _candidates(box, [stage.sink, *guides], [target_run, *[source_run] * len(guides)])
+        if math.prod(extents := tuple(map(max, least, choices))) <= most
     )
     sides = [*guides, *accesses[1:], stage.sink]
     lead, other = (sides[0], stage.sink) if follows_source else (stage.sink, sides[0])

@@ -66,6 +66,7 @@ def _micro_tiles(stage: s.Stage, width: int) -> Iterator[Shape]:
     for nbytes in (BANK_BYTES, VECTOR_BYTES) if source.modulus >= BANK_BYTES else ():
         if loaded := _whole_pieces(source, stage.box, nbytes):
             found.append(tuple(map(math.lcm, stored, loaded)))
+    found = [orders.with_choices(stage, micro) for micro in found]
     yield from (micro for micro in found if math.prod(micro) <= MAX_MICRO_POINTS)
 
 

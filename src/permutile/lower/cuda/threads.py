@@ -42,9 +42,10 @@ def for_map(stage: s.Stage, threads: int, tuning: Threads) -> Distribution:
         if size < BANK_BYTES and micro[across] == 1 and not access.memory.in_registers:
             per_word = BANK_BYTES // size
             micro[across] = box[across] if box[across] < BANK_BYTES else math.gcd(box[across], per_word)
-    needed = tuple(-(-extent // lanes) for extent, lanes in zip(box, micro, strict=True))
+    held = orders.with_choices(stage, tuple(micro))
+    needed = tuple(-(-extent // lanes) for extent, lanes in zip(box, held, strict=True))
     counts = spread_evenly(needed, order, threads, WARP)
-    return unrolled(stage, order, tuple(micro), counts, order, tuning)
+    return unrolled(stage, order, held, counts, order, tuning)
 
 
 def for_slots(box: Shape, order: Shape, threads: int, turns: int, together: int = 1) -> Distribution:
