@@ -1,6 +1,7 @@
 """Order and lifetimes against a mock driver, so that they are checked where there is no GPU."""
 
 import gc
+import sys
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
@@ -318,6 +319,22 @@ def test_narrow_floats_that_arrive_through_the_interface(driver):
         producer.__cuda_array_interface__["typestr"] = typestr
         with pytest.raises(pt.UnsupportedError, match="which 8-bit type"):
             pt.permute(producer)
+
+
+def test_no_python_runs_between_the_launches_of_a_permutation_in_place(driver):
+    """A signal's handler could otherwise raise there, and leave the array half permuted."""
+    x, seen = pt.empty((30, 50), "float32", device="cuda:0"), set()
+
+    def note(frame, event, _):
+        if "permutile" in frame.f_globals.get("__name__", ""):
+            seen.add(len(driver.launches))
+
+    sys.setprofile(note)
+    try:
+        pt.permute_in_place(x)
+    finally:
+        sys.setprofile(None)
+    assert seen == {0, 2}
 
 
 @pytest.mark.parametrize("way", ["warm", "long"])

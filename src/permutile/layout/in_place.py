@@ -23,6 +23,8 @@ from permutile.layout.in_place_steps import InPlaceStep, plan_steps
 from permutile.layout.moves import Copy
 from permutile.layout.tiles import machine_for
 from permutile.runtime.caches import launch_cache
+from permutile.runtime.cuda import gpu
+from permutile.runtime.cuda.launcher import launch_unbroken
 from permutile.runtime.launch import Prepared
 from permutile.view import Shape, View, dense_strides
 
@@ -81,16 +83,18 @@ def permute_in_place(x: Any, axes: Any) -> Any:
     placed = key, *[start % ALIGNMENT for start in starts]
     steps = _bound_steps.get(placed) or _bound_steps.put(placed, [_bind(step, starts) for step in plan.steps])
 
-    def run(stream: int) -> None:
-        for bound, places in steps:
-            misplaced = bound.run(bound.record, [starts[which] + at for which, at in places], b"", stream)
+    launches = [(bound.record, [starts[which] + at for which, at in places]) for bound, places in steps]
+
+    def run_on_host() -> None:
+        for (bound, _), (record, addresses) in zip(steps, launches, strict=True):
+            misplaced = bound.run(record, addresses, b"", 0)
             assert not misplaced
 
-    def run_whole(stream: int) -> None:
-        shelter.whole(functools.partial(run, stream))
-
     try:
-        launching(operands, run if len(steps) == 1 and view.device != "cpu" else run_whole)
+        if view.device == "cpu":
+            shelter.whole(run_on_host)
+        else:  # Starting a thread for shelter would take longer than all the kernels do.
+            launching(operands, functools.partial(launch_unbroken, gpu(view.device), steps, launches))
     finally:
         report_write([x])
     return result

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import itertools
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -18,7 +19,7 @@ from permutile.runtime.cuda.lifetimes import keep_alive, tidy
 from permutile.runtime.cuda.memory import allocate
 from permutile.runtime.cuda.structures import FUNCTIONS, Driver
 from permutile.runtime.cuda.transfers import transfer
-from permutile.runtime.entry import HEAD, Entry, Run
+from permutile.runtime.entry import HEAD, MISPLACED, Entry, Run
 from permutile.runtime.executable import (
     SERVICES,
     Binder,
@@ -128,17 +129,37 @@ class CudaExecutable(Executable):
         device, pending, launch = self._gpu, faults.faults_of(self._gpu), self._entry.call
 
         def run(record: bytes, addresses: list[Any], scalars: bytes, stream: int) -> int:
-            if pending.record[0] or device.untidy:
-                tidy(device, stream)
-                pending.raise_pending(stream)
-            if stream and is_capturing(device.name, stream):
-                keep_alive(self, 0, device.name, stream)  # the graph needs the module to stay loaded
+            if stream or pending.record[0] or device.untidy:
+                _before_launch(device, self, stream)
             status = launch(record, addresses, scalars, stream)
             if status > 0:
                 raise failure("cuLaunchKernel", api().CUresult(status))
             return status
 
         return run
+
+
+def _before_launch(device: Gpu, code: object, stream: int) -> None:
+    if (pending := faults.faults_of(device)).record[0] or device.untidy:
+        tidy(device, stream)
+        pending.raise_pending(stream)
+    if stream and is_capturing(device.name, stream):
+        keep_alive(code, 0, device.name, stream)  # The graph needs the module to stay loaded.
+
+
+def launch_unbroken(
+    device: Gpu, code: object, launches: Sequence[tuple[bytes, list[int]]], stream: int
+) -> None:
+    """Queues kernels that take no scalars and need no services, each given by its record and addresses.
+
+    No bytecode runs from the first to the last, so no signal's handler can come between two of them.
+    """
+    _before_launch(device, code, stream)
+    arguments = [(record, addresses, b"", stream) for record, addresses in launches]
+    status = next(filter(None, itertools.starmap(_entry().call, arguments)), 0)
+    assert status != MISPLACED
+    if status:
+        raise failure("cuLaunchKernel", api().CUresult(status))
 
 
 class _Services:
