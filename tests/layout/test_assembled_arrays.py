@@ -1,5 +1,7 @@
 """`concatenate`, `stack`, `pad`, `roll`, `take`, `repeat` and `reduce`, against NumPy and einops."""
 
+import itertools
+
 import einops
 import numpy as np
 import pytest
@@ -60,6 +62,37 @@ def test_short_axes_are_padded_by_one_launch(device, monkeypatch, mode, shape, w
     result, count = launches(lambda: pt.pad(given, widths, mode, **value))
     same(device, result, np.pad(x, widths, mode, **value))
     assert count <= 1
+
+
+@pytest.mark.parametrize("mode", ["constant", "symmetric", "wrap"])
+def test_planes_of_short_rows_are_padded_by_one_launch(monkeypatch, mode):
+    monkeypatch.setattr(shifting, "WHOLE_AXES_BYTES", 0)
+    x, widths = numbers(23, 29, 31, dtype="int16"), ((0, 0), (1, 1), (1, 1))
+    result, count = launches(lambda: pt.pad(x, widths, mode))
+    np.testing.assert_array_equal(result, np.pad(x, widths, mode), strict=True)
+    assert count == 1
+
+
+@pytest.mark.parametrize("mode", shifting.MODES[1:])
+def test_borders_of_about_a_whole_extent(device, mode):
+    """Narrower ones are found without a division."""
+    for extent in 1, 2, 5:
+        x = numbers(extent)
+        for widths in itertools.product((0, extent - 1, extent, extent + 1), repeat=2):
+            same(device, pt.pad(device.put(x), widths, mode), np.pad(x, widths, mode))
+
+
+@pytest.mark.parametrize("dtype, result", [("uint8", None), ("S6", None), ("int16", "float32")])
+@pytest.mark.parametrize("shape, axis", [((37, 131), 0), ((9, 301), 1), ((3, 64, 8), 1)])
+def test_arrays_that_lie_alike_share_a_launch_on_a_gpu(device, monkeypatch, shape, axis, dtype, result):
+    monkeypatch.setattr(joining, "FITTED_BYTES", 0)
+    arrays = [(numbers(*shape) + k).astype(dtype)[::-1] for k in range(3)]
+    given, expected = list(map(device.put, arrays)), np.concatenate(arrays, axis, dtype=result)
+    joined, count = launches(lambda: pt.concatenate(given, axis, dtype=result))
+    same(device, joined, expected)
+    assert count == 1 or device.name != "cuda"
+    out = device.put(np.zeros_like(expected)[::-1, ::-1])
+    same(device, pt.concatenate(given, axis, out=out, dtype=result), expected)
 
 
 def test_a_short_axis_is_rolled_with_a_cast(device, monkeypatch):

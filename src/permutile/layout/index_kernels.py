@@ -51,6 +51,15 @@ def interleave(dst: Any, *sources: Any, axis: int, extents: Shape) -> None:
 
 
 @kernel
+def by_turns(dst: Any, *sources: Any) -> None:
+    """Each source is one item of the output's first axis, along which the tile has a single lane."""
+    place = tl.block_index()[0]
+    for number, source in enumerate(sources):
+        if place == number:
+            dst.store(source.load_like(dst))
+
+
+@kernel
 def collect(block: Any, dst: Any, memory: Any, table: Any, *, rank: int, width: int, dense: bool) -> None:
     """Copies many small boxes between two flat arrays. Each has a row of the table, and a row of blocks.
 
@@ -100,28 +109,33 @@ def respread(dst: Any, src: Any, *value: Any, runs: tuple[Any, ...]) -> None:
     dst.store(tile)
 
 
-def _folded(position: Any, extent: Any, mode: str) -> Any:
-    """The index that a position outside an axis stands for, in one of the modes of `np.pad`."""
+def _folded(position: Any, extent: Any, mode: str, is_near: bool) -> Any:
+    """The index that a position outside an axis stands for, in one of the modes of `np.pad`.
+
+    A position that is near, less than one extent outside, needs no division.
+    """
     if mode == "edge":
         return tl.clip(position, 0, extent - 1)
+    period = extent if mode == "wrap" else max(2 * extent - 2, 1) if mode == "reflect" else 2 * extent
+    phase = tl.where(position < 0, position + period, position) if is_near else position % period
     if mode == "wrap":
-        return position % extent
-    period = max(2 * extent - 2, 1) if mode == "reflect" else 2 * extent
-    phase = position % period
+        return tl.where(phase < extent, phase, phase - extent) if is_near else phase
     return tl.where(phase < extent, phase, period - phase - (mode == "symmetric"))
 
 
-def _shifted(block: Any, array: Any, shifts: Sequence[Any], modes: Sequence[str | None]) -> list[Any]:
+def _shifted(
+    block: Any, array: Any, shifts: Sequence[Any], modes: Sequence[str | None], is_near: bool = False
+) -> list[Any]:
     positions = [start + _lanes(block.tile_shape, axis) for axis, start in enumerate(block.origin)]
     return [
-        position if mode is None else _folded(position - shift, extent, mode)
+        position if mode is None else _folded(position - shift, extent, mode, is_near)
         for position, extent, shift, mode in zip(positions, array.shape, shifts, modes, strict=True)
     ]
 
 
 @kernel
-def extend(dst: Any, src: Any, *shifts: Any, modes: tuple[str | None, ...]) -> None:
-    dst.store(src.gather(_shifted(dst, src, shifts, modes), pad=0))
+def extend(dst: Any, src: Any, *shifts: Any, modes: tuple[str | None, ...], is_near: bool) -> None:
+    dst.store(src.gather(_shifted(dst, src, shifts, modes, is_near), pad=0))
 
 
 @kernel

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from permutile.arrays.lists import as_array
-from permutile.axes import split
+from permutile.axes import index, split
 from permutile.dispatch.operation import Result
 from permutile.dtypes import DType, as_dtype, check_cast
 from permutile.errors import ArgumentError, UnsupportedError
@@ -25,15 +25,16 @@ from permutile.layout.assembly import (
     normalise_axis,
     with_axis,
 )
-from permutile.layout.canonical import as_bits, simplify
+from permutile.layout.canonical import as_bits, simplify, simplify_move
 from permutile.layout.parcels import Parcel, copy_steps
-from permutile.layout.tiles import SHORT_RUN, machine_for, with_whole_axes
+from permutile.layout.tiles import SHORT_RUN, is_on_gpu, machine_for, run_alike, with_whole_axes
 from permutile.runtime.launch import Prepared
 from permutile.schedule.tiling import FITTED_BYTES, choose_tile
 from permutile.symbols import example_view
 from permutile.view import Shape, View
 
-MOST_INTERLEAVED = 16  # Each array is an argument of the kernel, and adds to the time that it compiles.
+# Each array is an argument of these kernels, and adds to the time that they compile.
+MOST_INTERLEAVED, MOST_BY_TURNS = 16, 8
 
 
 def join(arrays: Any, axis: Any, stacks: bool, out: Any, dtype: Any) -> Any:
@@ -98,6 +99,11 @@ def joining_steps(sources: Sequence[View], axis: int, output: View) -> Sequence[
     is_woven = output.shape[axis] * abs(output.strides[axis]) <= SHORT_RUN * len(filled)
     if is_woven and 1 < len(filled) <= MOST_INTERLEAVED and output.nbytes >= FITTED_BYTES:
         return [kernel_step(_prepare_interleave, output, filled, (), axis)]
+    if _suits_turns(list(filled.values()), output):
+        count, (first, *_) = len(filled), filled.values()
+        step = first.shape[axis] * output.strides[axis]
+        slices = with_axis(cut(output, axis, 0, first.shape[axis]), 0, count, step)
+        return [kernel_step(_prepare_turns, slices, filled)]
     starts = itertools.accumulate([source.shape[axis] for source in filled.values()], initial=0)
     return copy_steps(
         [
@@ -105,6 +111,32 @@ def joining_steps(sources: Sequence[View], axis: int, output: View) -> Sequence[
             for (place, source), start in zip(filled.items(), starts, strict=False)
         ]
     )
+
+
+def _suits_turns(sources: Sequence[View], output: View) -> bool:
+    """A GPU idles for some microseconds between launches, so a few large arrays that lie alike share one.
+
+    Transpositions do not, since only a kernel with a single store gets halos.
+    """
+    return (
+        is_on_gpu(output)
+        and 1 < len(sources) <= MOST_BY_TURNS
+        and output.nbytes >= FITTED_BYTES
+        and all(source[1:] == sources[0][1:] for source in sources)
+        and run_alike(sources[0], output._replace(shape=sources[0].shape))
+    )
+
+
+def _prepare_turns(target: View, sources: Sequence[View], _: Any) -> Prepared:
+    """The target's first axis leads from one source's part to the next."""
+    views, step = [index(target, 0), *sources], target.strides[0]
+    # The next part stands beside the first, so that a word is aligned in every part.
+    views.append(views[0]._replace(pointer=target.pointer + step))
+    is_move = target.dtype == sources[0].dtype
+    first, *inputs, _ = simplify_move(views, machine_for(target)) if is_move else simplify(views)
+    tile = choose_tile([example_view(first), example_view(inputs[0])], machine_for(first))
+    output = OutputView(with_axis(first, 0, len(inputs), step), (1, *tile))
+    return index_kernels.by_turns.prepare([output, *inputs])
 
 
 def _prepare_interleave(target: View, sources: Sequence[View], _: Any, axis: int) -> Prepared:

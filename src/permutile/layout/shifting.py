@@ -1,6 +1,6 @@
 """`pad` and `roll`. Both shift an array within the result, and differ in what fills the rest.
 
-A large array with long rows is copied by plain moves, and only its borders need index arithmetic.
+Either one kernel computes the index of every element, or plain moves copy all but the borders.
 """
 
 import functools
@@ -35,17 +35,20 @@ from permutile.layout.canonical import WIDEST_WORD, as_bits, memory_order
 from permutile.layout.copies import copy
 from permutile.layout.creation import fill
 from permutile.layout.elements import element_bytes
-from permutile.layout.tiles import blocks_over, tile_beside, with_whole_axes
+from permutile.layout.tiles import blocks_over, is_on_gpu, run_alike, tile_beside, with_whole_axes
 from permutile.runtime.launch import Prepared
+from permutile.schedule.cpu_costs import WHOLE_AXES_BYTES
 from permutile.schedule.tiling import FITTED_BYTES
 from permutile.view import Shape, View
 
 MODES = ("constant", "edge", "reflect", "symmetric", "wrap")
 FEW_ELEMENTS = 1 << 14  # Up to here, one launch that computes each index is quicker than several moves.
-SHORTEST_MOVED = 16  # The same holds for rows of up to so many bytes.
+SHORTEST_MOVED = {False: 16, True: 512}  # The same holds for rows of so many bytes, on a CPU and on a GPU.
 # A tile may hold short shifted axes whole, and rearrange them in registers. Its code grows with the lanes of
 # those axes, and with the number of pieces that they are cut into, so both are limited.
 MOST_RESPREAD, MOST_RUNS = 128, 16
+# A CPU has loops over such a tile, so it can take whole planes of short rows too.
+SHORT_ROW_BYTES, PLANE_BYTES = 512, 64 << 10
 MOST_ROLLED_AXES = 5  # Each doubles the number of moves.
 
 Pairs: TypeAlias = tuple[tuple[Any, Any], ...]  # for each axis: before it, and after it
@@ -66,7 +69,7 @@ def pad_by_pairs(x: Any, widths: Pairs, mode: str, values: Pairs, out: Any, dtyp
 def pad_arguments(rank: int, dtype: DType, pad_width: Any, mode: Any, values: Any) -> tuple[Pairs, Pairs]:
     """The widths, and the bytes of the constants."""
     if not isinstance(mode, str) or mode not in MODES:
-        raise ArgumentError(f"mode {mode!r} is not supported: the modes are {', '.join(MODES)}")
+        raise ArgumentError(f"mode '{mode}' is not supported: the modes are {', '.join(MODES)}")
     if isinstance(pad_width, dict):
         named = {
             normalise_axis(as_axis(axis), rank): _pairs(each, 1, "pad_width")[0]
@@ -75,9 +78,9 @@ def pad_arguments(rank: int, dtype: DType, pad_width: Any, mode: Any, values: An
         pad_width = [named.get(axis, (0, 0)) for axis in range(rank)]
     widths: Any = tuple(map(as_integers, _pairs(pad_width, rank, "pad_width")))
     if None in widths:
-        raise UnsupportedError(f"pad_width must be of integral type, not {pad_width!r}")
+        raise UnsupportedError(f"`pad_width` must be of integral type, not {pad_width!r}")
     if any(min(pair) < 0 for pair in widths):
-        raise ArgumentError(f"pad_width cannot contain negative values: {pad_width!r}")
+        raise ArgumentError(f"an index can't contain negative values, but pad_width is {pad_width!r}")
     if type(values) is int and values == 0:  # In any dtype, that is zero bytes.
         return widths, ((bytes(dtype.itemsize),) * 2,) * rank
     if mode != "constant":
@@ -102,7 +105,9 @@ def _pairs(given: Any, rank: int, name: str) -> Pairs:
         items = given if isinstance(given, np.ndarray) else np.array(given, object)
         return tuple(map(tuple, np.broadcast_to(items, (rank, 2)))) if rank else ()
     except ValueError:
-        raise ArgumentError(f"{name} could not be broadcast to a pair for each of {rank} axes") from None
+        raise ArgumentError(
+            f"operands could not be broadcast together: {name} needs a pair for each of {rank} axes"
+        ) from None
 
 
 def padded_shape(shape: Shape, widths: Pairs, mode: str) -> Shape:
@@ -131,9 +136,9 @@ def _pad_steps(source: View, widths: Pairs, mode: str, values: Pairs, output: Vi
         )
         if (is_word or not value) and (step := _respread_step(output, source, shifts, mode, value)):
             return [step]
-        if not value and _suits_one_launch(output, moved):
+        if not value and _suits_one_launch(output, source, moved, mode):
             return [_extend_step(output, source, shifts, mode)]
-        if value and is_word and dtype == source.dtype and _suits_one_launch(output, moved):
+        if value and is_word and dtype == source.dtype and _suits_one_launch(output, source, moved, mode):
             target, source, shifts = _merged(output, source, shifts, mode)
             return [kernel_step(_prepare_window, target, {0: source}, (*value, *shifts))]
     steps: list[Step] = []
@@ -154,9 +159,15 @@ def _fill_part(part: View, value: Any, inputs: Sequence[Any], out: Any) -> None:
     fill(whole._with_view(part._replace(pointer=whole._view.pointer + part.pointer)), value)
 
 
-def _suits_one_launch(output: View, moved: Sequence[int]) -> bool:
+def _suits_one_launch(output: View, source: View, moved: Sequence[int], mode: str) -> bool:
+    """A GPU has time to compute the index of each element, unless they are narrow or a gather transposes."""
     run = min(output.shape[axis] * abs(output.strides[axis]) for axis in moved)
-    return run <= SHORTEST_MOVED or math.prod(output.shape) <= FEW_ELEMENTS
+    if math.prod(output.shape) <= FEW_ELEMENTS or run <= SHORTEST_MOVED[is_on_gpu(output)]:
+        return True
+    size = output.dtype.itemsize
+    return is_on_gpu(output) and (
+        size >= 2 if mode == "constant" else size >= 4 and run_alike(output, source)
+    )
 
 
 def _merged(target: View, source: View, shifts: Sequence[int], mode: str) -> tuple[View, View, list[int]]:
@@ -188,7 +199,10 @@ def _modes(target: View, source: View, shifts: Sequence[int], mode: str) -> tupl
 
 def _extend_step(target: View, source: View, shifts: Sequence[int], mode: str) -> Step:
     target, source, shifts = _merged(target, source, shifts, mode)
-    return kernel_step(_prepare_extend, target, {0: source}, shifts, _modes(target, source, shifts, mode))
+    axes = zip(target.shape, source.shape, shifts, strict=True)
+    is_near = all(shift < extent and to - shift < 2 * extent for to, extent, shift in axes)
+    modes = _modes(target, source, shifts, mode)
+    return kernel_step(_prepare_extend, target, {0: source}, shifts, modes, is_near)
 
 
 def _respread_step(
@@ -201,18 +215,22 @@ def _respread_step(
     target, source, shifts = _merged(target, source, shifts, mode)
     modes = _modes(target, source, shifts, mode)
     lanes = math.prod(n for n, own in zip(target.shape, modes, strict=True) if own)
-    if (
-        lanes > MOST_RESPREAD
-        or target.nbytes < FITTED_BYTES
-        or not any(modes[-2:])
-        or (not modes[-1] and target.shape[-1] > MOST_RESPREAD)
-    ):
+    inner = 1 if modes[-1] else target.shape[-1]
+    is_small = max(lanes, inner) <= MOST_RESPREAD and target.nbytes >= FITTED_BYTES
+    if not (any(modes[-2:]) and (is_small or _has_short_rows(target, lanes, bool(modes[-1])))):
         return None
     axes = zip(target.shape, source.shape, shifts, modes, strict=True)
     runs = tuple([own and (extent, *_runs(to, extent, shift, own)) for to, extent, shift, own in axes])
     if math.prod(len(axis) - 1 for axis in runs if axis) > MOST_RUNS:
         return None
     return kernel_step(_prepare_respread, target, {0: source}, value, runs)
+
+
+def _has_short_rows(target: View, lanes: int, shifts_last: bool) -> bool:
+    """Whether a CPU would fetch most lines of a very large result again for each border."""
+    size = target.dtype.itemsize
+    is_short = shifts_last and target.shape[-1] * size <= SHORT_ROW_BYTES and lanes * size <= PLANE_BYTES
+    return is_short and target.nbytes >= WHOLE_AXES_BYTES and not is_on_gpu(target)
 
 
 def _runs(padded: int, extent: int, shift: int, mode: Any) -> list[Any]:
@@ -236,10 +254,12 @@ def _prepare_window(target: View, sources: Sequence[View], scalars: Sequence[Any
     return index_kernels.window.prepare([OutputView(target, tile_beside(target, source)), source, *scalars])
 
 
-def _prepare_extend(target: View, sources: Sequence[View], shifts: Sequence[int], modes: Any) -> Prepared:
+def _prepare_extend(
+    target: View, sources: Sequence[View], shifts: Sequence[int], modes: Any, is_near: bool
+) -> Prepared:
     target, source = as_bits([target, *sources])
     arguments = [OutputView(target, tile_beside(target, source)), source, *shifts]
-    return index_kernels.extend.prepare(arguments, modes=modes)
+    return index_kernels.extend.prepare(arguments, modes=modes, is_near=is_near)
 
 
 def unpad(x: Any, widths: Pairs, mode: str, dtype: DType) -> Any:
@@ -328,7 +348,7 @@ def _roll_steps(output: View, source: View, shifts: Sequence[int]) -> list[Step]
     moved = [axis for axis, shift in enumerate(shifts) if shift]
     if moved and (step := _respread_step(output, source, shifts, "wrap", ())):
         return [step]
-    if moved and (_suits_one_launch(output, moved) or len(moved) > MOST_ROLLED_AXES):
+    if moved and (_suits_one_launch(output, source, moved, "wrap") or len(moved) > MOST_ROLLED_AXES):
         return [_extend_step(output, source, shifts, "wrap")]
     boxes = [(output, source)]
     for axis in moved:

@@ -27,7 +27,7 @@ from permutile.layout.assembly import (
 from permutile.layout.canonical import WIDEST_WORD, as_bits, simplify
 from permutile.layout.copies import copy
 from permutile.layout.creation import fill
-from permutile.layout.tiles import blocks_over, machine_for, tile_beside
+from permutile.layout.tiles import blocks_over, is_on_gpu, tile_beside
 from permutile.runtime.launch import Prepared
 from permutile.schedule.tiling import VECTOR_BYTES
 from permutile.view import Shape, View, alignment
@@ -137,8 +137,7 @@ def _in_words(views: Sequence[View]) -> list[View]:
     """Recuts the last axis. A GPU gathers element by element, so there a word is as wide as a vector."""
     run, places = views[0].shape[-1] * views[0].dtype.itemsize, [view.pointer for view in views]
     places += [stride for view in views for stride in view.strides[:-1]]
-    on_gpu = machine_for(views[0]).target.kind == "cuda"
-    word = alignment(VECTOR_BYTES, run, *places) if on_gpu else alignment(WIDEST_WORD, run)
+    word = alignment(VECTOR_BYTES, run, *places) if is_on_gpu(views[0]) else alignment(WIDEST_WORD, run)
     dtype = unsigned(word) if word <= WIDEST_WORD else np.dtype(f"V{word}")
     return [
         View(x.pointer, (*x.shape[:-1], run // word), (*x.strides[:-1], word), dtype, x.device) for x in views

@@ -13,7 +13,7 @@ from permutile.machines import Machine
 from permutile.runtime.backends import backend_for
 from permutile.runtime.launch import Prepared
 from permutile.schedule.hints import Hints
-from permutile.schedule.tiling import choose_tile
+from permutile.schedule.tiling import choose_tile, side_of
 from permutile.symbols import example_view
 from permutile.view import Shape, View
 
@@ -22,6 +22,15 @@ SHORT_RUN = 256  # Launches that each write a part of so few bytes share too man
 
 def machine_for(view: View) -> Machine:
     return backend_for(view.device).machine
+
+
+def is_on_gpu(view: View) -> bool:
+    return machine_for(view).target.kind == "cuda"
+
+
+def run_alike(view: View, other: View) -> bool:
+    """Whether the same axis is the fastest in both."""
+    return side_of(view).order[:1] == side_of(other).order[:1]
 
 
 def kernel_arguments(views: Sequence[View], machine: Machine) -> list[Any]:

@@ -19,7 +19,7 @@ from permutile.schedule.gpu_products import stays_in_registers
 from permutile.schedule.heirs import heirs
 from permutile.schedule.regions import Fusion, Lane, Obstacle, fuse, interleaves, parts_to_fill
 from permutile.schedule.sites import Site, sites
-from permutile.targets import SECTOR_BYTES
+from permutile.targets import LINE, SECTOR_BYTES
 
 # The same on every target, so that a kernel which compiles on one compiles on all. What a GPU has no room
 # for spills to its global memory.
@@ -122,19 +122,20 @@ def numbered_values(body: nodes.Body) -> Iterator[nodes.Value]:
 def _from_fastest_to_smallest(program: nodes.Program, machine: Machine) -> Iterator[Placement]:
     reductions = [node for node in nodes.walk(program.body) if isinstance(node, nodes.Reduce)]
     stored = [node.value for node in nodes.walk(program.body) if isinstance(node, nodes.Store)]
-    if isinstance(machine, GpuMachine) and (woven := [value for value in stored if _shares_sectors(value)]):
+    unit = SECTOR_BYTES if isinstance(machine, GpuMachine) else LINE
+    if woven := [value for value in stored if _is_woven(value, unit)]:
         yield settle(program, [*reductions, *woven], generous=True)
     yield settle(program, reductions, generous=True)
     yield settle(program, reductions, generous=False)
     yield settle(program, [node for node in reductions if not is_short(node)], generous=False)
 
 
-def _shares_sectors(value: nodes.Value) -> bool:
-    """Whether it joins short rows, which a GPU would write piecemeal if it stored each part by itself."""
+def _is_woven(value: nodes.Value, unit: int) -> bool:
+    """Whether it joins short rows, whose sectors or lines would be written piecemeal by a store for each."""
     if not isinstance(value, nodes.Concatenate) or value.axis < len(value.shape) - 1 or interleaves(value):
         return False
     runs = [part.shape[-1] * value.dtype.itemsize for part in value.parts]
-    return math.prod(value.shape[:-1]) > 1 and any(run % SECTOR_BYTES and run < SHORT_ROW for run in runs)
+    return math.prod(value.shape[:-1]) > 1 and any(run % unit and run < SHORT_ROW for run in runs)
 
 
 def is_short(reduction: nodes.Reduce) -> bool:
