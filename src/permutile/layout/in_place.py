@@ -32,8 +32,8 @@ PLANS_KEPT = 64
 WORKSPACE_SHARE = 8
 LEAST_WORKSPACE_BYTES = 64 << 20  # With less there are more steps, and their runs are shorter.
 # Of each of the two tiles that change places.
-SWAPPED_BYTES = {"cpu": 32 << 10, "cuda": 16 << 10}
-LONGEST_SIDE = 128
+SWAPPED_BYTES = {"cpu": 64 << 10, "cuda": 16 << 10}
+LONGEST_SIDE = 256
 MOST_TILE_WORDS = 64  # of one element
 
 # A plan counts the array's addresses from 0, and the workspace's from here.
