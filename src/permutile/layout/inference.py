@@ -13,7 +13,7 @@ from permutile.language.author import values
 from permutile.language.engine import engine
 from permutile.language.tracing.repeatable import traced_per_element
 from permutile.language.tracing.tracer import Signature, trace
-from permutile.layout.kernels import OperandRole, load_operands
+from permutile.layout.kernels import load_operands, roles_of
 from permutile.runtime.launch import check_integers
 from permutile.view import View
 
@@ -27,9 +27,7 @@ class Inferred(NamedTuple):
 def infer(fn: Callable[..., Any], operands: Sequence[Any]) -> Inferred:
     """Each operand is the dtype of an array, or a scalar. Raises unless `fn` works element by element."""
     _check_callable(fn, len(operands))
-    roles: list[OperandRole] = [
-        "input" if isinstance(operand, np.dtype) else "scalar" for operand in operands
-    ]
+    roles = roles_of(operands)
     found: list[DType] = []
 
     def elementwise(dst: Any, *arguments: Any) -> None:

@@ -3,6 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, TypeAlias
 
+import numpy as np
+
 from permutile import language as tl
 from permutile.kernel.decorator import kernel
 
@@ -18,6 +20,11 @@ def move(dst: Any, src: Any) -> None:
 @kernel
 def elementwise(dst: Any, *arguments: Any, fn: Callable[..., Any], roles: tuple[OperandRole, ...]) -> None:
     dst.store(fn(*load_operands(dst, arguments, roles)))
+
+
+def roles_of(operands: Sequence[Any]) -> list[OperandRole]:
+    """Each operand is the dtype of an array, or a scalar."""
+    return ["input" if isinstance(operand, np.dtype) else "scalar" for operand in operands]
 
 
 def load_operands(dst: Any, arguments: Sequence[Any], roles: Sequence[OperandRole]) -> list[Any]:

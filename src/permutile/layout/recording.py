@@ -21,7 +21,7 @@ from permutile.language.author import values
 from permutile.language.derivatives import Replayer
 from permutile.language.tracing.repeatable import traced_per_element
 from permutile.language.tracing.tracer import Signature, trace
-from permutile.layout.kernels import OperandRole, load_operands
+from permutile.layout.kernels import load_operands, roles_of
 from permutile.view import View
 
 _TILE = (2,)  # more than one lane, so that nothing mistakes it for a scalar
@@ -37,9 +37,7 @@ _CLASSES: dict[str, Any] = {
 
 def record(fn: Callable[..., Any], operands: Sequence[Any]) -> str:
     """Each operand is the dtype of an array, or a scalar. `infer` must have accepted them with `fn`."""
-    roles: list[OperandRole] = [
-        "input" if isinstance(operand, np.dtype) else "scalar" for operand in operands
-    ]
+    roles = roles_of(operands)
     given: list[ir.Value] = []
     results: list[values.TileOrNumber] = []
 
