@@ -122,7 +122,7 @@ def _suits_turns(sources: Sequence[View], output: View) -> bool:
         is_on_gpu(output)
         and 1 < len(sources) <= MOST_BY_TURNS
         and output.nbytes >= FITTED_BYTES
-        and all(source[1:] == sources[0][1:] for source in sources)
+        and len({source._replace(pointer=0) for source in sources}) == 1
         and run_alike(sources[0], output._replace(shape=sources[0].shape))
     )
 

@@ -117,11 +117,10 @@ class _Repack(LibraryOperation):
 
 
 def _with_pairs(tile: Shape, axis: int, packed: View) -> Shape:
-    """The tile with both halves of each byte. It takes half as many bytes of a row, and so keeps its size."""
-    found = list(tile)
-    if tile[axis] == 1:
-        for along in side_of(packed).order[:1]:
-            found[along] = -(-tile[along] // 2)
+    """The tile with both halves of each byte. If it had only one, its rows are halved to keep its size."""
+    found, order = list(tile), side_of(packed).order
+    if tile[axis] == 1 and order:
+        found[order[0]] = -(-tile[order[0]] // 2)
     found[axis] = 2
     return tuple(found)
 

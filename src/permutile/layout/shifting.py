@@ -35,7 +35,14 @@ from permutile.layout.canonical import WIDEST_WORD, as_bits, memory_order
 from permutile.layout.copies import copy
 from permutile.layout.creation import fill
 from permutile.layout.elements import element_bytes
-from permutile.layout.tiles import blocks_over, is_on_gpu, run_alike, tile_beside, with_whole_axes
+from permutile.layout.tiles import (
+    blocks_over,
+    is_on_gpu,
+    machine_for,
+    run_alike,
+    tile_beside,
+    with_whole_axes,
+)
 from permutile.runtime.launch import Prepared
 from permutile.schedule.cpu_costs import WHOLE_AXES_BYTES
 from permutile.schedule.tiling import FITTED_BYTES
@@ -43,7 +50,7 @@ from permutile.view import Shape, View
 
 MODES = ("constant", "edge", "reflect", "symmetric", "wrap")
 FEW_ELEMENTS = 1 << 14  # Up to here, one launch that computes each index is quicker than several moves.
-SHORTEST_MOVED = {False: 16, True: 512}  # The same holds for rows of so many bytes, on a CPU and on a GPU.
+SHORTEST_MOVED = {"cpu": 16, "cuda": 512}  # The same holds for rows of up to so many bytes.
 # A tile may hold short shifted axes whole, and rearrange them in registers. Its code grows with the lanes of
 # those axes, and with the number of pieces that they are cut into, so both are limited.
 MOST_RESPREAD, MOST_RUNS = 128, 16
@@ -80,7 +87,7 @@ def pad_arguments(rank: int, dtype: DType, pad_width: Any, mode: Any, values: An
     if None in widths:
         raise UnsupportedError(f"`pad_width` must be of integral type, not {pad_width!r}")
     if any(min(pair) < 0 for pair in widths):
-        raise ArgumentError(f"an index can't contain negative values, but pad_width is {pad_width!r}")
+        raise ArgumentError(f"pad_width is {pad_width!r}, but a border's index can't contain negative values")
     if type(values) is int and values == 0:  # In any dtype, that is zero bytes.
         return widths, ((bytes(dtype.itemsize),) * 2,) * rank
     if mode != "constant":
@@ -160,9 +167,13 @@ def _fill_part(part: View, value: Any, inputs: Sequence[Any], out: Any) -> None:
 
 
 def _suits_one_launch(output: View, source: View, moved: Sequence[int], mode: str) -> bool:
-    """A GPU has time to compute the index of each element, unless they are narrow or a gather transposes."""
+    """Whether one kernel that computes every index beats a move and a launch for each border.
+
+    On a GPU it does at any size, if it has enough bytes for each index. A constant needs only a window, which
+    is cheaper than the other modes' gather and can also transpose.
+    """
     run = min(output.shape[axis] * abs(output.strides[axis]) for axis in moved)
-    if math.prod(output.shape) <= FEW_ELEMENTS or run <= SHORTEST_MOVED[is_on_gpu(output)]:
+    if math.prod(output.shape) <= FEW_ELEMENTS or run <= SHORTEST_MOVED[machine_for(output).target.kind]:
         return True
     size = output.dtype.itemsize
     return is_on_gpu(output) and (
@@ -227,7 +238,7 @@ def _respread_step(
 
 
 def _has_short_rows(target: View, lanes: int, shifts_last: bool) -> bool:
-    """Whether a CPU would fetch most lines of a very large result again for each border."""
+    """Whether a CPU's very large result has small planes. Each border would fetch most of its lines again."""
     size = target.dtype.itemsize
     is_short = shifts_last and target.shape[-1] * size <= SHORT_ROW_BYTES and lanes * size <= PLANE_BYTES
     return is_short and target.nbytes >= WHOLE_AXES_BYTES and not is_on_gpu(target)

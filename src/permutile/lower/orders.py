@@ -28,7 +28,7 @@ def agree(access: s.Access, other: Shape, box: Shape) -> bool:
 
 
 def with_choices(stage: s.Stage, extents: Shape) -> Shape:
-    """These extents, with the whole of a short axis along which the value chooses by position alone.
+    """These extents, with all of the first short axis along which the value chooses by position alone.
 
     `tl.stack` makes such an axis. Code that has all of it makes each choice at compile time, and loads once
     what the choices share.

@@ -17,7 +17,7 @@ from permutile.schedule.choices import MEMORY, GpuProducts, Home, Homes
 from permutile.schedule.frames import Use
 from permutile.schedule.gpu_products import stays_in_registers
 from permutile.schedule.heirs import heirs
-from permutile.schedule.regions import Fusion, Lane, Obstacle, fuse, interleaves, parts_to_fill
+from permutile.schedule.regions import MAX_REGIONS, Fusion, Lane, Obstacle, fuse, interleaves, parts_to_fill
 from permutile.schedule.sites import Site, sites
 from permutile.targets import LINE, SECTOR_BYTES
 
@@ -133,6 +133,8 @@ def _from_fastest_to_smallest(program: nodes.Program, machine: Machine) -> Itera
 def _is_woven(value: nodes.Value, unit: int) -> bool:
     """Whether it joins short rows, whose sectors or lines would be written piecemeal by a store for each."""
     if not isinstance(value, nodes.Concatenate) or value.axis < len(value.shape) - 1 or interleaves(value):
+        return False
+    if len(value.parts) > MAX_REGIONS:  # `settle` keeps this anyway, along with what its parts share.
         return False
     runs = [part.shape[-1] * value.dtype.itemsize for part in value.parts]
     return math.prod(value.shape[:-1]) > 1 and any(run % unit and run < SHORT_ROW for run in runs)

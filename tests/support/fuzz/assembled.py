@@ -18,6 +18,7 @@ _WIDTHS = (0, 0, 0, 1, 1, 2, 3, 5, 17)
 def _as_if_large(rng):
     """Half of the classes take the ways that only large arrays do."""
     thresholds = (joining, "FITTED_BYTES"), (shifting, "FITTED_BYTES"), (shifting, "FEW_ELEMENTS")
+    thresholds += ((shifting, "WHOLE_AXES_BYTES"),)
     lowered = thresholds if rng.random() < 0.5 else ()
 
     @contextlib.contextmanager

@@ -150,9 +150,10 @@ def _before_launch(device: Gpu, code: object, stream: int) -> None:
 def launch_unbroken(
     device: Gpu, code: object, launches: Sequence[tuple[bytes, list[int]]], stream: int
 ) -> None:
-    """Queues kernels that take no scalars and need no services, each given by its record and addresses.
+    """Queues kernels that take no scalars and never fail, print or spill, by their records and addresses.
 
     No bytecode runs from the first to the last, so no signal's handler can come between two of them.
+    `code` is anything that keeps their modules loaded.
     """
     _before_launch(device, code, stream)
     arguments = [(record, addresses, b"", stream) for record, addresses in launches]
