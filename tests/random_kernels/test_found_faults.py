@@ -1,5 +1,7 @@
 """Faults that random kernels found, each cut down to its cause."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -72,3 +74,29 @@ def test_16_bit_sums_of_which_one_half_is_used(device):
 def test_ptx_has_no_paired_16_bit_integers():
     compiled = narrow_sums.compile(pt.partition(np.empty(2, "u4")[::-1], (2,)), 9, target="sm_90")
     assert "add.s16 %half0" in compiled.assembly and "16x2" not in compiled.assembly
+
+
+@pt.kernel
+def complex_flags(dst, flags):
+    """The division makes ptxas look for 64-bit values that it can narrow."""
+    tl.require(dst.shape[0] % 17 == 0)
+    tiles = flags.partition((17, 1, 1), pad=True)
+    chosen = tiles.load((0, tl.block_index()[1] % tiles.counts[1], 0))
+    dst.store(chosen.astype("complex64").broadcast_to((17, 2, 4)))
+
+
+def test_the_bits_of_a_truth_value_that_became_a_float(device):
+    flags = np.arange(90).reshape(10, 3, 3) % 2 == 0
+    out = Canvas(device, np.empty((34, 8, 4), "c8").transpose(0, 2, 1))
+    complex_flags(pt.partition(out.array, (17, 2, 4)), device.put(flags))
+    tile = np.pad(flags[:, [0, 0, 1, 1], :1], ((0, 7), (0, 0), (0, 0)), constant_values=True)
+    out.check(np.tile(tile, (2, 1, 8)).astype("c8"))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_ptx_adds_zero_to_each_converted_integer(dtype):
+    convert = pt.kernel(lambda dst, x: dst.store(x.load_like(dst).astype(dtype)))
+    ptx = convert.compile(
+        pt.partition(np.empty(64, dtype), (64,)), np.empty(64, "u1"), target="sm_90"
+    ).assembly
+    assert ptx.count("%zero; }") == len(re.findall(r"cvt\.rn\.f\d+\.u", ptx)) > 0

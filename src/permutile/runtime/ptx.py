@@ -9,12 +9,13 @@ _LOAD = re.compile(r"\bld\.global(?:\.nc)?")
 _STORE = re.compile(r"^\t(st(?:\.\w+)*\.[bus](8|16|32)\s+\[[^\]]+\], )(.+);$", re.MULTILINE)
 _REGISTER = re.compile(r"%(rs|r|rd)\d+")
 _PAIRED = re.compile(r"^\t(\w+\.[su]16)x2\s+(%r\d+), (\S+), (\S+);$", re.MULTILINE)
+_TO_FLOAT = re.compile(r"^\tcvt\.\w+\.(b?f(16|32|64))\.[su]\d+\s+(%\w+), \S+;$", re.MULTILINE)
 _REGISTER_BITS = {"rs": 16, "r": 32, "rd": 64}
 
 
 def for_the_driver(ptx: str) -> str:
     """LLVM has no option for any of these edits, and would undo their like in its own IR."""
-    return with_single_halves(with_explicit_truncation(with_wide_fetches(ptx)))
+    return with_plain_floats(with_single_halves(with_explicit_truncation(with_wide_fetches(ptx))))
 
 
 def with_wide_fetches(ptx: str) -> str:
@@ -35,6 +36,15 @@ def with_single_halves(ptx: str) -> str:
         r"\1 %half0, %half0, %half2; \1 %half1, %half1, %half3; mov.b32 \2, {%half0, %half1}; }",
         ptx,
     )
+
+
+def with_plain_floats(ptx: str) -> str:
+    """Where ptxas sees that a converted integer is 0 or 1, it keeps the float as a truth value.
+
+    Integer instructions on its bits may then get 1 in place of those of 1.0, in ptxas 12.9 to 13.5. Adding
+    zero changes no converted integer, and makes it an ordinary float.
+    """
+    return _TO_FLOAT.sub(r"\g<0> { .reg .b\2 %zero; mov.b\2 %zero, 0; add.rn.\1 \3, \3, %zero; }", ptx)
 
 
 def with_explicit_truncation(ptx: str) -> str:
