@@ -210,6 +210,23 @@ def test_an_argmax_that_is_masked_by_hand_keeps_working(device):
     assert_gives(X.argmax(), device, fn, (), X)
 
 
+@pytest.mark.parametrize("in_a_branch", [False, True])
+@pytest.mark.parametrize("other, expected", [(1, 2 * X[4]), (0, X[3])])
+def test_a_tile_that_is_masked_by_hand_may_meet_itself_under_another_index(
+    device, other, expected, in_a_branch
+):
+    """Beside itself its padding is left out. Beside another tile, the zeros that the mask gives it count."""
+
+    def fn(dst, x, last, other):
+        masked = x.partition((4,)).load((last,)) * (4 * last + tl.iota(4, 0) < x.shape[0])
+        if in_a_branch and last > 0:
+            for _ in range(4):  # A short branch would become a `where`.
+                masked = -masked
+        dst.store(tl.max(masked + x.partition((4,), pad=0).load((other,))))
+
+    assert_gives(expected, device, fn, (), X, 1, other)
+
+
 @pytest.mark.parametrize("lanes", [1, 4])
 def test_padding_is_followed_through_a_branch(device, lanes):
     def fn(dst, x, flag):

@@ -49,6 +49,14 @@ class Token(NamedTuple):
     axis: Axis
 
 
+class TileKey(NamedTuple):
+    """The compiler's name for a loaded tile along one axis. Equal ones have the same lanes past the edge."""
+
+    extent: int
+    place: Hashable  # its index, as that is written
+    bound: Hashable
+
+
 class Source(NamedTuple):
     bound: tuple[ir.Array, int]
     across: bool = False  # it runs along another axis, and bears on this one only since tiles were joined
@@ -61,6 +69,12 @@ class Provenance(NamedTuple):
     start: int = 0
     step: int = 1
     reshaped: bool = False
+
+    def differs_only_by_index(self, other: "Provenance") -> bool:
+        """Whether both are the same lanes of tiles of one shape, whose indices are written differently."""
+        mine, theirs = self.tile, other.tile
+        are_tiles = isinstance(mine, TileKey) and isinstance(theirs, TileKey) and mine.extent == theirs.extent
+        return are_tiles and self._replace(tile=theirs) == other
 
 
 class Holds(IntEnum):
@@ -226,17 +240,21 @@ class Edges:
 
         Such a lane, as in a loop's total of tiles, can be neither left out nor counted as it is.
         """
+        contested = {source.bound for source, _, _ in self.contests(node, axis)}
         facts = [self.along(operand, axis) for operand in node.operands]
-        pairs = {"where": [(0, 1), (0, 2)], "fma": [(0, 2), (1, 2)], "multiply": []}.get(
-            node.function, [(0, len(facts) - 1)]
-        )
-        contested = {
-            source.bound
-            for first, second in pairs
-            for source, place in facts[first].places.items()
-            if facts[second].places.get(source, place) != place
-        }
         return frozenset(edge for along in facts for edge in along.edges if edge.bound in contested)
+
+    def contests(self, node: ir.Apply, axis: Axis) -> list[tuple[Source, ir.Value, ir.Value]]:
+        """The pairs of operands that are not known to come from the same part of an array's axis."""
+        pairs = {"where": [(0, 1), (0, 2)], "fma": [(0, 2), (1, 2)], "multiply": []}.get(
+            node.function, [(0, len(node.operands) - 1)]
+        )
+        return [
+            (source, first, second)
+            for first, second in ([node.operands[place] for place in pair] for pair in pairs)
+            for source, place in self.along(first, axis).places.items()
+            if self.along(second, axis).places.get(source, place) != place
+        ]
 
     def _infer(self, node: ir.Value, token: Token) -> Along:
         axis = token.axis

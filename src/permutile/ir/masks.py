@@ -13,7 +13,7 @@ from permutile.axes import pick
 from permutile.dtypes import BOOL, INT32, INT64, DType, kind, unsigned
 from permutile.ir import build
 from permutile.ir import nodes as ir
-from permutile.ir.edges import ABSORBING, Along, Axis, Edge, Edges, Holds, sources
+from permutile.ir.edges import ABSORBING, Along, Axis, Edge, Edges, Holds, Source, sources
 from permutile.ir.integers import range_of
 from permutile.view import Shape
 
@@ -132,8 +132,16 @@ class Masks:
             return build.apply("greater_equal", lanes, build.cast(count, INT32))
         if isinstance(node, ir.Apply) and (rivals := self._edges.rivals(node, axis)):
             yield from self._rule_out(node, axis, rivals, along)
-            if rivals == along.edges or along.by_hand:
+            if along.by_hand:
+                are_one = yield from self._are_one_tile(node, axis, rivals)
+                mask = are_one and (yield from self._inherited(node, axis, only_felt))
+                return mask and build.both(mask, are_one)
+            if rivals == along.edges:
                 return None
+        return (yield from self._inherited(node, axis, only_felt))
+
+    def _inherited(self, node: ir.Value, axis: Axis, only_felt: bool) -> Answering:
+        """An operation's mask, from those of its operands."""
         masks, seen = [], set[Hashable]()
         for operand, own in sources(node, axis):
             key = self._edges.along(operand, own).mask
@@ -182,6 +190,43 @@ class Masks:
         for edge in edges:
             spare = build.apply("subtract", lanes_inside(edge), edge.load.shape[edge.axis])
             self._check(edge, spare, range_of(INT64)[1], edge)
+
+    def _are_one_tile(self, node: ir.Apply, axis: Axis, rivals: frozenset[Edge]) -> Answering:
+        """A bool scalar: whether rivals that differ only in their index prove to be the same tile.
+
+        Then nothing is mixed, and their lanes past the edge are left out as usual. None if they cannot be.
+        """
+        result = None
+        for source, *pair in self._edges.contests(node, axis):
+            if not any(edge.bound == source.bound for edge in rivals):
+                continue
+            first, second = (self._edges.along(operand, axis).places[source] for operand in pair)
+            if not first.differs_only_by_index(second):
+                return None
+            counts = []
+            for operand in pair:
+                counts.append((yield self._lanes_loaded, operand, axis, source))
+            if None in counts:
+                return None
+            result = build.both(result, build.apply("equal", *counts))
+        return result
+
+    def _lanes_loaded(self, value: ir.Value, axis: Axis, source: Source) -> Answering:
+        """`lanes_inside` of the tile of this source that the value comes from, if it comes from one."""
+        node = self._definition(value)
+        if (place := self._edges.along(value, axis).places.get(source)) is None:
+            return None
+        if isinstance(node, ir.Load):
+            assert axis is not None
+            return lanes_inside(Edge(node, axis))
+        if isinstance(node, ir.Variable):
+            query = self._lanes_loaded, value, axis, source
+            return (yield from self._shadow(query, (), INT64, lambda _: None, 0))
+        for operand, own in sources(node, axis):
+            for theirs, its_place in self._edges.along(operand, own).places.items():
+                if theirs.bound == source.bound and its_place.tile == place.tile:
+                    return (yield self._lanes_loaded, operand, own, theirs)
+        return None
 
     def _check(
         self, key: tuple[ir.Value, Axis], value: ir.Value, most: int, edge: Edge, problem: str = _PROBLEM
