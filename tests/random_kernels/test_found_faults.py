@@ -100,3 +100,18 @@ def test_ptx_adds_zero_to_each_converted_integer(dtype):
         pt.partition(np.empty(64, dtype), (64,)), np.empty(64, "u1"), target="sm_90"
     ).assembly
     assert ptx.count("%zero; }") == len(re.findall(r"cvt\.rn\.f\d+\.u", ptx)) > 0
+
+
+@pt.kernel
+def joined_halves(dst, counts, x, y):
+    first = counts.partition((1,)).load((0,)).astype("float16")
+    dst.store(y.partition((2,)).load((0,))[::-1] + tl.concatenate([first, x.partition((1,)).load((0,))], 0))
+
+
+def test_a_single_half_float_joins_another(device):
+    arrays = np.uint16([3]), np.float16([5]), np.float16([10, 20])
+    out = Canvas(device, np.empty(2, "f2"))
+    joined_halves(pt.partition(out.array, (2,)), *map(device.put, arrays))
+    out.check(np.float16([23, 15]))
+    compiled = joined_halves.compile(pt.partition(np.empty(2, "f2"), (2,)), *arrays, target="sm_90")
+    assert "<1 x" not in compiled.llvm and ".entry" in compiled.assembly

@@ -154,17 +154,13 @@ class Builder:
             source = y if y is not None and picks[0] >= x.lanes else x
             lane = picks[0] % x.lanes
             return source if x.lanes == 1 else self.pure(result, f"extractelement {source}, i32 {lane}")
-        first, second = (self._as_vector(value) for value in (x, self.undefined(x.type) if y is None else y))
+        first, second = x, self.undefined(x.type) if y is None else y
+        if x.lanes * words == 1:  # LLVM can abort for a GPU on a vector of one half float, so none is made.
+            first, second = self.join([first, second]), self.undefined(x.type.times(2))
         mask = ", ".join(
             [f"i32 {p * words + k}" if p >= 0 else "i32 poison" for p in picks for k in range(words)]
         )
         return self.pure(result, f"shufflevector {first}, {second}, <{len(picks) * words} x i32> <{mask}>")
-
-    def _as_vector(self, value: Val) -> str:
-        if value.lanes * value.type.words > 1:
-            return str(value)
-        type_ = f"<1 x {value.type}>"
-        return f"{type_} {self.pure(value.type, f'insertelement {type_} undef, {value}, i32 0').text}"
 
     def splat(self, value: Val, lanes: int) -> Val:
         if value.lanes == lanes:
