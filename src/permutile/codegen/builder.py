@@ -155,12 +155,22 @@ class Builder:
             lane = picks[0] % x.lanes
             return source if x.lanes == 1 else self.pure(result, f"extractelement {source}, i32 {lane}")
         first, second = x, self.undefined(x.type) if y is None else y
-        if x.lanes * words == 1:  # LLVM can abort for a GPU on a vector of one half float, so none is made.
-            first, second = self.join([first, second]), self.undefined(x.type.times(2))
+        pair = f"{first}, {second}" if x.lanes * words > 1 else self._as_vectors(first, second)
         mask = ", ".join(
             [f"i32 {p * words + k}" if p >= 0 else "i32 poison" for p in picks for k in range(words)]
         )
-        return self.pure(result, f"shufflevector {first}, {second}, <{len(picks) * words} x i32> <{mask}>")
+        return self.pure(result, f"shufflevector {pair}, <{len(picks) * words} x i32> <{mask}>")
+
+    def _as_vectors(self, x: Val, y: Val) -> str:
+        """Two scalars as the operands of a shuffle.
+
+        LLVM can abort on either form: on a vector of one half float for a GPU, and on the pair for AVX-512.
+        """
+        if self.target.kind == "cuda":
+            return f"{self.join([x, y])}, {self.undefined(x.type.times(2))}"
+        type_ = f"<1 x {x.type}>"
+        vectors = [self.pure(x.type, f"insertelement {type_} undef, {value}, i32 0") for value in (x, y)]
+        return ", ".join(f"{type_} {vector.text}" for vector in vectors)
 
     def splat(self, value: Val, lanes: int) -> Val:
         if value.lanes == lanes:
