@@ -227,6 +227,17 @@ def test_a_tile_that_is_masked_by_hand_may_meet_itself_under_another_index(
     assert_gives(expected, device, fn, (), X, 1, other)
 
 
+@pytest.mark.parametrize("shape", [(), (3,)])
+def test_a_branch_takes_a_lane_past_the_edge_for_a_zero(device, shape):
+    def fn(dst, x):
+        value = tl.full(shape, 2.0)
+        if tile_of(x)[6] == 0:
+            value = value * 5
+        dst.store(tl.sum(tl.stack([value, value])))
+
+    assert_gives(20.0 * math.prod(shape), device, fn, (), X)
+
+
 @pytest.mark.parametrize("lanes", [1, 4])
 def test_padding_is_followed_through_a_branch(device, lanes):
     def fn(dst, x, flag):

@@ -136,6 +136,8 @@ def sources(node: ir.Value, axis: Axis) -> list[Lanes]:
         case ir.Dot():
             rows, columns = len(node.shape) - 2, len(node.shape) - 1
             return [(node.left, axis)] * (axis != columns) + [(node.right, axis)] * (axis != rows)
+        case ir.Broadcast(is_branch=True):
+            return []
         case ir.Unary():
             return [(node.source, own) for own in _source_axes(node, axis)]
     return []

@@ -110,6 +110,9 @@ class Reshape(Unary):
 class Broadcast(Unary):
     """By NumPy's rule: axes are matched from the last."""
 
+    # It is the condition of a branch that has become a `where`, and so is never past an edge.
+    is_branch: bool = field(default=False, kw_only=True)
+
 
 @dataclass(eq=False)
 class Permute(Unary):

@@ -30,6 +30,18 @@ def _is_light(body: ir.Body) -> bool:
     )
 
 
+def _reads_a_tile(scalar: ir.Value) -> bool:
+    """Whether it may come from a lane of a tile, and so from one past an edge."""
+    pending, seen = [scalar], {scalar}
+    while pending:
+        value = pending.pop()
+        if value.shape or isinstance(value, ir.Variable):
+            return True
+        pending += set(ir.operands(value)) - seen
+        seen.update(ir.operands(value))
+    return False
+
+
 class Branches:
     """Call `begin` and `end` around each side, then `merge` for each result, then `finish`."""
 
@@ -105,4 +117,7 @@ class Branches:
                 return values.apply("bitwise_and", self._condition, if_true)
             if if_true in (self._condition, values.constant(True, BOOL)):
                 return values.apply("bitwise_or", self._condition, if_false)
-        return values.apply("where", self._condition, if_true, if_false)
+        condition = self._condition
+        if if_true.shape or _reads_a_tile(condition):
+            condition = self._recorder.emit(ir.Broadcast(if_true.shape, BOOL, condition, is_branch=True))
+        return values.apply("where", condition, if_true, if_false)
