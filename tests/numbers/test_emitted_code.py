@@ -10,12 +10,12 @@ from lanewise import COMPLEXES, FLOATS
 from permutile import dtypes
 from permutile.codegen import numbers
 from permutile.codegen.builder import Module
-from permutile.codegen.values import PTR, U16, storage
+from permutile.codegen.values import PTR, U16, U32, storage
 from permutile.ir.functions import FUNCTIONS
 from permutile.runtime import llvm
 from permutile.runtime.host import named_target
 
-HALF = dtypes.as_dtype("float16")
+HALF, COMPLEX64, COMPLEX128 = map(dtypes.as_dtype, ["float16", "complex64", "complex128"])
 ON_BITS = {"invert", "bitwise_and", "bitwise_or", "bitwise_xor", "left_shift", "right_shift"}
 ON_FRACTIONS = {"divide", "sqrt", "rsqrt", "exp", "log", "tanh", "erf", "sin", "cos"}
 ON_REAL_FRACTIONS = {"exp2", "log2", "log1p", "expm1", "arctan2"}
@@ -81,6 +81,48 @@ def test_no_library_is_called(target, lanes):
     used = set(re.findall(r"(?:\$|:abs_g0_nc:|\t(?:callq|bl|jmp)\t)([A-Za-z_]\w*)", text))
     assert used
     assert used <= set(re.findall(r"^(\w+):", text, re.MULTILINE))
+
+
+def real_part_of_a_sum(values):
+    total = numbers.apply("add", COMPLEX64, values)
+    return numbers.apply("real", COMPLEX128, [numbers.cast(total, COMPLEX64, COMPLEX128)])
+
+
+def spread_twice(values):
+    """Floats travel as integers here. Only the first four places of the result are used."""
+    b = values[0].b
+    x, y = (values[0] + values[1]).view(U32), b.constant(U32.times(16), 0)
+    for _ in range(2):
+        x, y = (
+            b.shuffle(x, y, [lane + half for lane in range(first, first + 8) for half in (0, 16)])
+            for first in (0, 8)
+        )
+    return b.resize(b.shuffle(x, y, [0, 2, 4, 6, *[-1] * 12]), 4)
+
+
+@pytest.mark.parametrize(
+    ("emit", "dtype", "lanes"), [(real_part_of_a_sum, COMPLEX64, 12), (spread_twice, dtypes.FLOAT32, 16)]
+)
+def test_interleaved_lanes_that_go_unused_compile_for_avx512(emit, dtype, lanes):
+    """LLVM has aborted on these."""
+    module = Module(named_target("znver4"))
+    add_function(module, lanes, [dtype, dtype], emit)
+    assert "vaddps" in llvm.assembly(str(module), module.target)
+
+
+def test_a_chain_of_complex_operations_shuffles_only_at_its_ends():
+    def shuffles(steps):
+        def chain(values):
+            z, w = values
+            for _ in range(steps):
+                z = numbers.apply("multiply", COMPLEX64, [z, w])
+            return z
+
+        module = Module(named_target("x86-64-v4"))
+        add_function(module, 16, [COMPLEX64] * 2, chain)
+        return len(re.findall(r"\bv(?:perm|shuf|unpck)", llvm.assembly(str(module), module.target)))
+
+    assert shuffles(4) == shuffles(1) > 0
 
 
 @pytest.mark.parametrize(("target", "lanes"), [("sm_75", 1), ("sm_90", 2)])

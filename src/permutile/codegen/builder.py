@@ -10,7 +10,7 @@ from collections import ChainMap
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
-from permutile.codegen.values import I1, I32, I64, PTR, Type, Val, ValOrNumber, literal
+from permutile.codegen.values import F32, I1, I32, I64, PTR, Type, Val, ValOrNumber, literal
 from permutile.targets import Target
 
 
@@ -159,7 +159,24 @@ class Builder:
         mask = ", ".join(
             [f"i32 {p * words + k}" if p >= 0 else "i32 poison" for p in picks for k in range(words)]
         )
-        return self.pure(result, f"shufflevector {pair}, <{len(picks) * words} x i32> <{mask}>")
+        shuffled = self.pure(result, f"shufflevector {pair}, <{len(picks) * words} x i32> <{mask}>")
+        return self._kept_whole(shuffled) if self._resembles_widening(x, picks) else shuffled
+
+    def _resembles_widening(self, x: Val, picks: Sequence[int]) -> bool:
+        """Whether consecutive 32-bit lanes go to every other lane of an AVX-512 register.
+
+        If the lanes between them turn out to be unused, LLVM takes this for a widening to 64 bits. If the
+        upper half is unused too, LLVM 22 can narrow that to an instruction that does not exist, and abort.
+        """
+        if "avx512" not in self.target.abilities or x.type.bits != 32 or len(picks) <= 8:
+            return False
+        return len({pick - place for place, pick in enumerate(picks[::2]) if pick >= 0}) == 1
+
+    def _kept_whole(self, value: Val) -> Val:
+        """The fence costs no instruction. It only keeps LLVM from seeing which lanes are used."""
+        floats = value.view(F32)
+        fenced = self.intrinsic(f"llvm.arithmetic.fence.{floats.type.suffix}", floats.type, floats)
+        return fenced.view(value.type)
 
     def _as_vectors(self, x: Val, y: Val) -> str:
         """Two scalars as the operands of a shuffle.

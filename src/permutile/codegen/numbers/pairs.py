@@ -46,11 +46,17 @@ def part_dtype(dtype: DType) -> DType:
 
 
 def unpack(stored: Val) -> Complex:
-    parts = stored.view(Type("float", stored.type.bits // 2))
-    return Complex(*(stored.b.shuffle(parts, None, range(first, parts.lanes, 2)) for first in (0, 1)))
+    b, number = stored.b, Type("float", stored.type.bits // 2)
+    if ("real", stored.text) in b.memo:
+        return Complex(b.memo["real", stored.text], b.memo["imag", stored.text])
+    parts = stored.view(number)
+    return Complex(*(b.shuffle(parts, None, range(first, parts.lanes, 2)) for first in (0, 1)))
 
 
 def pack(z: Complex) -> Val:
-    lanes = z.real.lanes
-    parts = z.real.b.shuffle(z.real, z.imag, [lane + half for lane in range(lanes) for half in (0, lanes)])
-    return parts.view(Type("uint", 2 * z.real.type.bits))
+    """The parts are remembered, so that a chain of operations shuffles only at its ends."""
+    b, lanes = z.real.b, z.real.lanes
+    parts = b.shuffle(z.real, z.imag, [lane + half for lane in range(lanes) for half in (0, lanes)])
+    stored = parts.view(Type("uint", 2 * z.real.type.bits))
+    b.memo["real", stored.text], b.memo["imag", stored.text] = z.real, z.imag
+    return stored
