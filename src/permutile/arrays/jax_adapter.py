@@ -87,8 +87,8 @@ class JaxAdapter(DLPackAdapter):
     def borrow(self, array: Any, write: bool) -> Operand:
         if write:
             raise ArgumentError(
-                "a JAX array is immutable, so it cannot be an output: use the returned array, and give a "
-                "kernel pt.result"
+                "a JAX array is immutable, so it cannot be an output or change in place: use a call that "
+                "returns a new array, and give a kernel pt.result"
             )
         if isinstance(array, jax.core.Tracer):
             raise UnsupportedError(

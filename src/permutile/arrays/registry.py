@@ -122,7 +122,10 @@ def _not_an_array(obj: Any) -> str:
             "compute it first"
         )
     if package == "permutile" and type(obj).__name__ == "PackedArray":
-        return "only permute, copy, rearrange and elementwise take a packed array: unpack it with pt.copy"
+        return (
+            "only permute, copy, rearrange and elementwise take a packed array, and not in a list: "
+            "unpack it with pt.copy"
+        )
     if package == "xarray":
         return f"an xarray {type(obj).__name__} is not an array itself: pass its .data"
     return (

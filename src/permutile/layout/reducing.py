@@ -58,7 +58,9 @@ def reduced_dtype(source: DType, reduction: str, found: Steps) -> DType:
         return source
     refused = {"mean": ("bool", "int", "uint"), "min": ("complex",), "max": ("complex",)}.get(reduction, ())
     if kind(source) in ("opaque", *refused):
-        raise UnsupportedError(f"there is no {reduction} of {source}: cast the array to floats first")
+        remedies = {"opaque": "view the array as numbers", "complex": "take the real part or the modulus"}
+        remedy = remedies.get(kind(source), "cast the array to floats")
+        raise UnsupportedError(f"there is no {reduction} of {source}: {remedy} first")
     if reduction in ("any", "all"):
         return BOOL
     if reduction in ("sum", "prod") and kind(source) in ("bool", "int", "uint"):

@@ -21,7 +21,7 @@ from permutile.view import Shape, View, dense_strides
 MOST_OBJECTS = 100_000
 METADATA_LIMIT = 64 << 20  # bytes
 
-Attributes = dict[str, Any]  # The values are those of JSON.
+Attributes = dict[str, Any]  # The values are those of JSON, but for the mark of missing data.
 DimensionNames = tuple[str | None, ...]
 
 
@@ -90,7 +90,8 @@ def opened(path: Path, suffix: str) -> Iterator[int]:
         status = os.fstat(descriptor)
         if stat.S_ISDIR(status.st_mode):
             raise ArgumentError(
-                f"{path} is a directory; only a Zarr store may be, and its name ends in .zarr"
+                f"{path} is a directory; only a Zarr store may be, and its name ends in .zarr; "
+                "choose an array inside one with --key"
             )
         if not stat.S_ISREG(status.st_mode):
             raise ArgumentError(f"{path} is a pipe or a device; the input must be a {suffix} file")

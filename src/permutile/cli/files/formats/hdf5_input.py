@@ -249,7 +249,7 @@ def _dimension_names(contents: Contents, key: Any, rank: int) -> tuple[str | Non
                 contents.peculiar.append(
                     f"the tie of {graph.paths[key]!r} in {contents.path} to its scale {scale!r}"
                 )
-    return tuple(names) if any(names) else None
+    return tuple(names) if any(names) or not rank else None
 
 
 def _is_scale(attributes: dict[str, Attribute]) -> bool:

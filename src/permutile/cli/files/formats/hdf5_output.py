@@ -33,7 +33,7 @@ def write(descriptor: int, conversion: Conversion, workspace: Workspace) -> None
             if (stored_type := datasets.stored_type_for(job, conversion)) is not None:
                 dataset = _create(file, job, stored_type, conversion)
                 _set_attributes(
-                    h5py.Dataset(dataset), job.array.attributes, conversion.label(job.array), conversion
+                    h5py.Dataset(dataset), job.attributes, conversion.label(job.array), conversion
                 )
                 targets.append((job, datasets.storage_of(dataset, job, sink, conversion)))
         _name_dimensions(file, conversion.jobs)

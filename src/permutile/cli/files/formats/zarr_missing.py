@@ -1,46 +1,56 @@
 """The value that marks missing data in an array with named dimensions, as xarray keeps it.
 
-In HDF5 it is a number in the attribute `_FillValue`, and `Contents` has it so too. In Zarr 2 it is the
-fill value. In Zarr 3 it is that attribute, but a float is written as its eight bytes in base 64.
+In HDF5 it is the attribute `_FillValue`, and `Contents` has it so too. In Zarr 2 it is the fill value. In
+Zarr 3 it is that attribute, but each float is written as its eight bytes in base 64.
 """
 
 import base64
-import math
 import struct
 from contextlib import suppress
-
-import numpy as np
+from typing import Any
 
 from permutile.arrays.host import NumpyArray
 from permutile.cli.files.contents import Attributes
+from permutile.cli.files.missing import FILL_VALUE, as_elements
 from permutile.dtypes import DType
 
-MISSING = "_FillValue"
+_KINDS = "biufcSU"  # xarray writes no others.
 _DOUBLE = struct.Struct("<d")
 
 
 def decode(attributes: Attributes, dtype: DType, fill: NumpyArray | None, version: int) -> None:
-    if version == 2 and fill is not None and dtype.kind in "iuf":
-        attributes[MISSING] = fill.item()
-    elif dtype.kind == "f" and isinstance(attributes.get(MISSING), str):
-        with suppress(ValueError, struct.error):
-            (attributes[MISSING],) = _DOUBLE.unpack(base64.b64decode(attributes[MISSING], validate=True))
+    if version == 2 and fill is not None and dtype.kind in _KINDS:
+        attributes[FILL_VALUE] = fill.item()
+    elif version == 3 and FILL_VALUE in attributes:
+        with suppress(TypeError, ValueError, struct.error):  # Another program may have written it plainly.
+            attributes[FILL_VALUE] = _decoded(attributes[FILL_VALUE], dtype.kind)
 
 
 def encode(attributes: Attributes, dtype: DType, fill: NumpyArray | None, version: int) -> NumpyArray | None:
     """Rewrites the attribute, and returns the fill value that goes with it."""
-    value = attributes.get(MISSING)
-    if isinstance(value, list) and len(value) == 1:  # netCDF has no attribute without an axis.
-        (value,) = value
-    if not isinstance(value, int | float) or dtype.kind not in "iuf":
-        return None if version == 2 and dtype.kind in "iuf" else fill
-    if dtype.kind != "f" and not (
-        math.isfinite(value) and np.iinfo(dtype).min <= value <= np.iinfo(dtype).max
-    ):
-        del attributes[MISSING]  # No element has this value after the cast.
+    if dtype.kind not in _KINDS:
+        return fill
+    mark = as_elements(attributes.get(FILL_VALUE), dtype)
+    if mark is None or mark.size != 1:
         return None if version == 2 else fill
     if version == 2:
-        del attributes[MISSING]
-        return np.array(value, dtype)
-    attributes[MISSING] = base64.b64encode(_DOUBLE.pack(value)).decode() if dtype.kind == "f" else int(value)
+        del attributes[FILL_VALUE]
+        return mark.reshape(())
+    if dtype.kind != "S":
+        attributes[FILL_VALUE] = _encoded(mark.item())
+    elif isinstance(attributes[FILL_VALUE], bytes):
+        del attributes[FILL_VALUE]  # xarray cannot open a store with such a mark. It is still the fill value.
     return fill
+
+
+def _decoded(written: Any, kind: str) -> Any:
+    if kind == "c":
+        real, imag = (_decoded(part, "f") for part in written)
+        return complex(real, imag)
+    return _DOUBLE.unpack(base64.b64decode(written, validate=True))[0] if kind == "f" else written
+
+
+def _encoded(value: Any) -> Any:
+    if isinstance(value, complex):
+        return [_encoded(value.real), _encoded(value.imag)]
+    return base64.b64encode(_DOUBLE.pack(value)).decode() if isinstance(value, float) else value

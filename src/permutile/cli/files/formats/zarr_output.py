@@ -8,6 +8,7 @@ import copy
 import json
 import math
 import os
+import posixpath
 import stat
 import warnings
 from pathlib import Path
@@ -20,7 +21,7 @@ from zarr.storage import MemoryStore, StorePath
 
 from permutile.arrays.host import NumpyArray
 from permutile.cli.files.blocks import Box, default_chunks
-from permutile.cli.files.contents import ChunkedStorage, cause_of, failing_to
+from permutile.cli.files.contents import ChunkedStorage, DimensionNames, cause_of, failing_to
 from permutile.cli.files.folders import walk
 from permutile.cli.files.formats import zarr_missing
 from permutile.cli.files.formats.names import name_the_nameless, tree_of
@@ -87,9 +88,9 @@ def _groups(conversion: Conversion, version: int) -> Documents:
 
 def _lay_out(job: Job, conversion: Conversion, version: int) -> Documents | None:
     """The array's documents, or None if it is left out."""
-    attributes, names = dict(job.array.attributes), job.dimension_names
+    attributes, names = job.attributes, _dimension_names(job, conversion)
     if version == 2 and names is not None:
-        attributes[DIMENSIONS] = [name or f"dim_{axis}" for axis, name in enumerate(names)]
+        attributes[DIMENSIONS] = list(names)
     fill = job.fill
     if names is not None:
         fill = zarr_missing.encode(attributes, job.dtype, fill, version)
@@ -130,6 +131,15 @@ def _lay_out(job: Job, conversion: Conversion, version: int) -> Documents | None
         documents[base] = job.array.native.document | documents[base]
         _note_stale_axes(job, conversion)
     return documents
+
+
+def _dimension_names(job: Job, conversion: Conversion) -> DimensionNames | None:
+    """xarray needs a name for each axis, and takes axes of one name for the same in all arrays of a group."""
+    names = job.dimension_names
+    if names is None or (conversion.keeps_format and None in (job.array.dimension_names or ())):
+        return names
+    prefix = f"{posixpath.basename(job.name)}_" if job.name else ""
+    return tuple(name or f"{prefix}dim_{axis}" for axis, name in enumerate(names))
 
 
 def _carried_options(job: Job, chunks: tuple[int, ...], conversion: Conversion) -> dict[str, Any]:
