@@ -8,6 +8,7 @@ import pytest
 from command_runner import refusal, succeed
 from sample_files import VOLUME, load, rich_hdf5, same
 
+from permutile.cli.files import transfer
 from permutile.cli.files.formats import hdf5_input
 
 h5py, zarr = pytest.importorskip("h5py"), pytest.importorskip("zarr")
@@ -138,3 +139,17 @@ def test_a_library_that_crashes_or_hangs_gives_one_line(fault, cause, monkeypatc
     monkeypatch.setattr(hdf5_input, "PATIENCE", 0.1)
     monkeypatch.setattr(hdf5_input, "_survey", fault)
     assert f"in.h5 is damaged: the HDF5 library {cause}" in refusal("permute", "in.h5", "out.h5")
+
+
+def test_thin_chunks_do_not_cost_a_system_call_for_every_few_bytes(monkeypatch):
+    series = np.random.default_rng(0).integers(0, 256, (128, 128, 512), dtype="u1")
+    np.save("series.npy", series)
+    calls, read, write = [], os.preadv, transfer.write_at
+    monkeypatch.setattr(os, "preadv", lambda *arguments: calls.append(1) or read(*arguments))
+    monkeypatch.setattr(transfer, "write_at", lambda *arguments: calls.append(1) or write(*arguments))
+    succeed("permute", "series.npy", "days.h5", "--chunks", "1,-1,-1", "--memory", "1MiB")
+    succeed("permute", "days.h5", "again.h5", "--chunks", "1,-1,-1", "--memory", "1MiB")
+    succeed("permute", "days.h5", "back.npy", "--memory", "1MiB")
+    assert same(load("days.h5")["series"], series.T) and same(load("again.h5")["series"], series)
+    assert same(np.load("back.npy"), series)
+    assert 0 < len(calls) < 3 * series.nbytes // 128

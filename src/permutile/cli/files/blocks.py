@@ -30,6 +30,12 @@ def _run(view: View, block: Sequence[int]) -> tuple[int, int | None]:
     return run, None
 
 
+def shortest_run(views: Sequence[View | None], block: Shape) -> int:
+    """In bytes. A whole file counts as a long run, and so does a side that is stored in chunks."""
+    found = [_run(view, block) for view in views if view]
+    return min([run for run, axis in found if axis is not None], default=LONG_RUN_BYTES)
+
+
 def choose_block(
     source: View | None, target: View | None, most_elements: int, grain: Shape | None = None
 ) -> Shape:

@@ -7,13 +7,14 @@ from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 import permutile as pt
 from permutile import axes
 from permutile.arrays.host import NumpyArray
-from permutile.cli.files.blocks import Box, boxes, choose_block, fastest_first, runs, whole
+from permutile.cli.files.blocks import Box, boxes, choose_block, fastest_first, runs, shortest_run, whole
 from permutile.cli.files.chunks import ChunkedSide
 from permutile.cli.files.contents import ChunkedStorage, FlatStorage, Storage, dense_view, failing_to
 from permutile.cli.files.digits import digits_of, unchanged
@@ -26,6 +27,9 @@ from permutile.layout.patterns import Recipe
 from permutile.view import Shape, View
 
 SETTLE_BYTES = 16 << 20  # A flat output is told of what is final in ranges of at least this size.
+# A system call for each run this short costs more than a second pass over the data does.
+SHORT_RUN_BYTES = 512
+SCRATCH_GAIN = 4  # A second pass has to make the runs this many times as long.
 
 
 def flat_output(descriptor: int, offset: int, job: Job, workspace: Workspace) -> FlatStorage:
@@ -71,6 +75,14 @@ class _FlatSide:
 _Side = _FlatSide | ChunkedSide
 
 
+class _Route(NamedTuple):
+    reader: _Side
+    writer: _Side
+    views: list[View]
+    block: Shape
+    run_bytes: int  # of the shortest run in a flat file
+
+
 @dataclass
 class _Move:
     path: Path
@@ -81,18 +93,34 @@ class _Move:
     workspace: Workspace
 
     def run(self, source: Storage, target: Storage) -> None:
+        route = self._route(source, target)
+        if route is None or self._gains_by_scratch(route, source, target):
+            return self._run_through_scratch(source, target)
+        self._pump(route, target)
+
+    def _route(self, source: Storage, target: Storage) -> _Route | None:
+        """None if no block of whole chunks fits in memory."""
         views = self._views(source, target)
         reader, writer = self._sides(source, target, views)
         grain = tuple(map(min, map(math.lcm, reader.grain, writer.grain), views[0].shape))
         room = self.workspace.memory - reader.overhead - writer.overhead
         most_elements = room // (self.from_dtype.itemsize + self.dtype.itemsize)
         if math.prod(grain) > most_elements:
-            return self._run_through_scratch(source, target)
+            return None
         flat = [
             view if isinstance(side, _FlatSide) else None
             for view, side in zip(views, (reader, writer), strict=True)
         ]
-        self._pump(reader, writer, views, choose_block(flat[0], flat[1], most_elements, grain), target)
+        block = choose_block(flat[0], flat[1], most_elements, grain)
+        return _Route(reader, writer, views, block, shortest_run(flat, block))
+
+    def _gains_by_scratch(self, route: _Route, source: Storage, target: Storage) -> bool:
+        """Whole chunks can cut the other file into tiny runs, as when time series become one chunk a day."""
+        if route.run_bytes >= SHORT_RUN_BYTES or type(source) is type(target):
+            return False
+        first, between, second = self._passes(source, descriptor=-1)  # Nothing is read or written yet.
+        detour = first._route(source, between), second._route(between, target)
+        return all(leg and leg.run_bytes >= SCRATCH_GAIN * route.run_bytes for leg in detour)
 
     def _views(self, source: Storage, target: Storage) -> list[View]:
         """Both sides under one shape. A chunked one is described as if it lay in C order."""
@@ -124,22 +152,25 @@ class _Move:
             )
         ]
 
-    def _run_through_scratch(self, source: Storage, target: Storage) -> None:
-        """No block of whole chunks fits in memory, so the elements pass through a flat file.
-
-        Each chunk is still read once and written once, however the two sides' chunks cross.
-        """
+    def _passes(self, source: Storage, descriptor: int) -> tuple["_Move", FlatStorage, "_Move"]:
+        """Two moves and the flat file between them. The one that unpacks or packs chunks reorders nothing."""
         unpacking = isinstance(source, ChunkedStorage)
         shape, dtype = (self.shape, self.from_dtype) if unpacking else (self.recipe.final, self.dtype)
         plain = _Move(self.path, shape, unchanged(shape), dtype, dtype, self.workspace)
-        assert plain != self or type(source) is type(target) is ChunkedStorage, "--memory was checked"
-        first, second = (plain, self) if unpacking else (self, plain)
-        with self.workspace.scratch(math.prod(shape) * dtype.itemsize) as descriptor:
-            between = FlatStorage(descriptor, dense_view(0, shape, dtype))
+        between = FlatStorage(descriptor, dense_view(0, shape, dtype))
+        return (plain, between, self) if unpacking else (self, between, plain)
+
+    def _run_through_scratch(self, source: Storage, target: Storage) -> None:
+        """Each chunk is still read once and written once, however the two sides' chunks cross."""
+        with self.workspace.scratch() as descriptor:
+            first, between, second = self._passes(source, descriptor)
+            assert first != second or type(source) is type(target) is ChunkedStorage, "--memory was checked"
+            self.workspace.expect(between.view.nbytes)
             first.run(source, between)
             second.run(between, target)
 
-    def _pump(self, reader: _Side, writer: _Side, views: list[View], block: Shape, target: Storage) -> None:
+    def _pump(self, route: _Route, target: Storage) -> None:
+        reader, writer, views, block, _ = route
         incoming, outgoing = (np.empty(math.prod(block) * view.dtype.itemsize, np.uint8) for view in views)
         cast = None if self.from_dtype == self.dtype else self.dtype
         settle = target.settle if isinstance(target, FlatStorage) else None
