@@ -1,4 +1,4 @@
-"""What xarray reads as missing, before and after a change of format or dtype."""
+"""What xarray reads as missing and how it names the axes, before and after a change of format or dtype."""
 
 import itertools
 
@@ -57,9 +57,66 @@ def test_a_cast_that_would_hide_what_is_missing_needs_leave(mark, dtype, version
     assert result.dtype == dtype and result[:2].tolist() == [1, 0]
 
 
-def test_a_mark_for_bytes_stays_the_fill_value_in_zarr_3():
-    store([b"ab", b"??"], 2, _FillValue=b"??")
-    assert convert(3).tolist() == [b"ab", b"??"] and zarr.open_array("out.zarr/v").fill_value == b"??"
+def to_hdf5_and_back(version):
+    succeed("permute", "in.zarr", "between.h5", "--axes", "0,1")
+    succeed("permute", "between.h5", "back.zarr", "--zarr-format", version)
+    return xr.open_zarr("back.zarr").v.values[:, 0]
+
+
+@pytest.mark.parametrize("values", [[b"ab", b"??"], ["ab", "??"]])
+def test_a_mark_for_text_stays_the_fill_value_in_zarr_3(values):
+    data = np.array([values])
+    attributes = {"_ARRAY_DIMENSIONS": ["y", "x"]}
+    root = zarr.open_group("in.zarr", mode="w", zarr_format=2)
+    root.create_array("v", data=data, fill_value=values[1], attributes=attributes)
+    assert convert(3).tolist() == values and zarr.open_array("out.zarr/v").fill_value == values[1]
+    assert data.dtype.kind == "U" or to_hdf5_and_back(3).tolist() == values
+
+
+@pytest.mark.parametrize(("version", "to_version"), VERSIONS)
+@pytest.mark.parametrize("mark", [complex(np.nan, np.nan), -999.9 + 0j, np.float32(-9), np.int16(-9)])
+def test_a_mark_passes_through_hdf5_with_the_type_of_the_data(mark, version, to_version):
+    store(np.array([1, mark], type(mark)), version, _FillValue=mark)
+    np.testing.assert_array_equal(to_hdf5_and_back(to_version), [1, np.nan])
+    succeed("permute", "between.h5", "cast.h5", "--dtype", "complex64")
+    for name in ("between.h5", "cast.h5"):
+        with h5py.File(name) as file:
+            assert file["v"].attrs["_FillValue"].tobytes() == file["v"][...].ravel()[1].tobytes()
+
+
+def test_a_mark_that_no_element_can_have_is_dropped():
+    with h5py.File("in.h5", "w") as file:
+        file["v"] = np.int16([0, 1])
+        file["v"].attrs["_FillValue"], file["v"].dims[0].label = np.nan, "x"
+    succeed("permute", "in.h5", "out.zarr")
+    assert xr.open_zarr("out.zarr").v.values.tolist() == [0, 1]
+
+
+def test_zarr_2_keeps_an_attribute_beside_its_fill_value():
+    attributes = {"_ARRAY_DIMENSIONS": ["x"], "_FillValue": -9.0}
+    zarr.create_array("in.zarr", data=np.ones(2), fill_value=7, zarr_format=2, attributes=attributes)
+    succeed("permute", "in.zarr", "out.zarr")
+    assert (dict((result := zarr.open_array("out.zarr")).attrs), result.fill_value) == (attributes, 7)
+
+
+def test_times_are_not_cast_without_leave():
+    store(np.array(["2020-01-01", "NaT"], "M8[ns]"), 3)
+    assert "which times of 'v'" in refusal("permute", "in.zarr", "out.zarr", "--dtype", "int32")
+
+
+def test_integers_that_are_said_to_be_unsigned():
+    store([1, np.nan, 200], 3, dtype="i1", _Unsigned="true", _FillValue=-1)
+    assert "--from-dtype" in refusal("permute", "in.zarr", "out.zarr", "--dtype", "int16")
+    np.testing.assert_array_equal(convert(3, "--from-dtype", "uint8", "--dtype", "int16"), [1, np.nan, 200])
+
+
+def test_new_axes_get_names_that_do_not_clash():
+    arrays = {"u": (("dim_1", "y"), np.ones((2, 4))), "v": (("y0", "y"), np.ones((3, 4)))}
+    xr.Dataset(arrays).to_zarr("in.zarr")
+    succeed("rearrange", "in.zarr", "out.zarr", "a (b c) -> a 1 b c", "c=2")
+    result = xr.open_zarr("out.zarr")
+    assert result.u.dims == ("dim_1", "u_dim_1", "u_y0", "y1")
+    assert result.v.dims == ("y0", "v_dim_1", "v_y0", "y1")
 
 
 def test_a_mark_in_hdf5_gets_the_type_of_the_data():

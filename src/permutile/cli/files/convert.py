@@ -6,8 +6,10 @@ from pathlib import Path
 
 from permutile.cli.files import formats
 from permutile.cli.files.contents import Contents, failing_to, library_errors
+from permutile.cli.files.dimensions import separate_new_names
 from permutile.cli.files.folders import fingerprint, whole_folder
 from permutile.cli.files.jobs import NAMES_SHOWN, Conversion, FileRequest, add_jobs
+from permutile.cli.files.missing import follow_casts
 from permutile.cli.files.output import existing_file, whole_file
 from permutile.cli.files.progress import Workspace
 from permutile.cli.files.suffixes import input_format, output_format
@@ -33,6 +35,8 @@ def convert(request: FileRequest) -> None:
         with failing_to("write", target):
             _check_input_survives(conversion)
         add_jobs(conversion)
+        follow_casts(conversion)
+        separate_new_names(conversion.jobs)
         total = sum(job.nbytes for job in conversion.jobs)
         if request.memory < SLOW_MEMORY and total > SLOW_BLOCKS * request.memory:
             warn(

@@ -11,10 +11,10 @@ import numpy as np
 
 import permutile as pt
 from permutile.arrays.host import NumpyArray
-from permutile.cli.files import digits, missing
+from permutile.cli.files import digits
 from permutile.cli.files.chunks import LIBRARY_COPIES
 from permutile.cli.files.contents import Attributes, Contents, DimensionNames, StoredArray
-from permutile.dtypes import DType, after_cast, as_dtype, native
+from permutile.dtypes import DType, after_cast, as_dtype
 from permutile.errors import ArgumentError, PermutileError, UnsupportedError
 from permutile.layout.patterns import Recipe
 from permutile.view import Shape
@@ -50,7 +50,12 @@ class Job:
     from_dtype: DType
     dtype: DType
     asked_chunks: Shape | None = None
-    marks: Attributes = field(default_factory=dict)  # of missing data, if a cast changes them; None drops one
+    rewritten: Attributes = field(default_factory=dict)  # the attributes that a cast changes; None drops one
+    dimension_names: DimensionNames | None = field(init=False, default=None)
+
+    def __post_init__(self) -> None:
+        if (names := self.array.dimension_names) is not None:
+            self.dimension_names = digits.follow_names(names, self.array.shape, self.recipe, self.origins)
 
     @property
     def shape(self) -> Shape:
@@ -70,16 +75,11 @@ class Job:
         return digits.follow_chunks(chunks, self.array.shape, self.recipe, self.origins)
 
     @property
-    def dimension_names(self) -> DimensionNames | None:
-        names = self.array.dimension_names
-        return (
-            None if names is None else digits.follow_names(names, self.array.shape, self.recipe, self.origins)
-        )
-
-    @property
     def attributes(self) -> Attributes:
-        merged = self.array.attributes | self.marks
-        return {name: value for name, value in merged.items() if value is not None or name not in self.marks}
+        merged = self.array.attributes | self.rewritten
+        return {
+            name: value for name, value in merged.items() if value is not None or name not in self.rewritten
+        }
 
     @property
     def fill(self) -> NumpyArray | None:
@@ -180,7 +180,6 @@ def add_jobs(conversion: Conversion) -> None:
         if array.name in chosen:
             with _naming(conversion, array):
                 conversion.jobs.append(_changed(array, request))
-            _cast_marks(conversion.jobs[-1], conversion)
         else:
             recipe = digits.unchanged(array.shape)
             conversion.jobs.append(
@@ -250,22 +249,6 @@ def _changed(array: StoredArray, request: FileRequest) -> Job:
     origins = digits.origins_of(array.shape, request.recipe_for)
     name = array.name or next(iter(request.keys), "")
     return Job(array, name, True, recipe, origins, from_dtype, after_cast(from_dtype, request.dtype), chunks)
-
-
-def _cast_marks(job: Job, conversion: Conversion) -> None:
-    if native(job.dtype) == native(job.array.dtype):
-        return
-    for name in missing.MARKS:
-        mark = job.array.attributes.get(name)
-        if not missing.is_numeric(mark):
-            continue
-        elements = missing.as_elements(mark, job.array.dtype)
-        job.marks[name] = None if elements is None else missing.after_cast(elements, job.cast)
-        if elements is not None and job.marks[name] is None:
-            conversion.lose(
-                f"which elements of {conversion.label(job.array)} are missing: "
-                f"{job.dtype} has no value for its {name}, {mark}"
-            )
 
 
 def _retyped(stored: DType, name: str) -> DType:

@@ -3,16 +3,18 @@
 A cast changes the missing elements like any others, so it has to change their mark too.
 """
 
-from collections.abc import Callable
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from permutile.arrays.host import NumpyArray
-from permutile.dtypes import DType, kind
+from permutile.cli.files.jobs import Conversion, Job
+from permutile.dtypes import INT64, DType, kind, native
 
 FILL_VALUE = "_FillValue"
 MARKS = (FILL_VALUE, "missing_value")
+_UNSIGNED = "_Unsigned"  # It says that the integers have the other signedness than their type.
 
 
 def is_numeric(mark: Any) -> bool:
@@ -34,11 +36,37 @@ def as_elements(mark: Any, dtype: DType) -> NumpyArray | None:
     return elements if dtype.kind in "fc" or elements.tolist() == mark else None
 
 
-def after_cast(elements: NumpyArray, cast: Callable[[NumpyArray], NumpyArray]) -> Any:
+def follow_casts(conversion: Conversion) -> None:
+    for job in conversion.jobs:
+        if native(job.dtype) != native(job.array.dtype):
+            for thing in _rewrite_attributes(job):
+                conversion.lose(thing.format(conversion.label(job.array)))
+
+
+def _rewrite_attributes(job: Job) -> Iterator[str]:
+    """Yields what the cast would lose, with `{}` for the array."""
+    attributes, stored = job.array.attributes, job.array.dtype
+    if _UNSIGNED in attributes:
+        job.rewritten[_UNSIGNED] = None
+        if job.from_dtype == stored:
+            yield f"what {_UNSIGNED} says of {{}}, unless --from-dtype names its true type"
+    is_time = native(stored) == INT64 and " since " in str(attributes.get("units"))
+    if is_time and job.dtype.kind not in "mM" and not attributes.keys() & MARKS:
+        yield "which times of {} are missing: xarray stores them as the lowest int64"
+    for name in MARKS:
+        if not is_numeric(mark := attributes.get(name)):
+            continue
+        elements = as_elements(mark, stored)
+        job.rewritten[name] = None if elements is None else _after_cast(elements, job)
+        if elements is not None and job.rewritten[name] is None:
+            yield f"which elements of {{}} are missing: the new type has no value for its {name}, {mark}"
+
+
+def _after_cast(elements: NumpyArray, job: Job) -> Any:
     """The new mark, or None if the cast would turn missing elements into ordinary values."""
-    result = cast(elements)
-    if kind(result.dtype) in ("float", "complex"):
+    result, new = job.cast(elements), kind(job.dtype)
+    if new in ("float", "complex"):
         wide = result.astype(complex)
         return (wide if elements.dtype.kind == "c" else wide.real).tolist()
-    kept = kind(result.dtype) != "bool" and result.tolist() == elements.tolist()
+    kept = new in ("int", "uint") and result.tolist() == elements.view(job.from_dtype).tolist()
     return result.tolist() if kept else None

@@ -198,8 +198,8 @@ class _Twin:
             self.workspace.stop_if_asked()
             for attribute in attributes:
                 name, value, space = objects.text_of(attribute.name), attribute.value, attribute.space
-                if key in self.jobs and name in self.jobs[key].marks:
-                    self._write_mark(self.jobs[key], name)
+                if key in self.jobs and name in self.jobs[key].rewritten:
+                    datasets.write_mark(self.made[key], self.jobs[key], name)
                     continue
                 if value is not None and (followed := self._followed(key, name, value)) is not value:
                     if not followed.size:
@@ -209,12 +209,6 @@ class _Twin:
                 if value is not None:
                     self._redirect(value, f"the attribute {name!r} of {self.graph.paths[key] or '/'!r}")
                     made.write(value, mtype=objects.blank((), attribute.type)[1])
-
-    def _write_mark(self, job: Job, name: str) -> None:
-        """netCDF wants the mark of missing data to have the type of the elements."""
-        if (mark := job.marks[name]) is not None:
-            dtype = job.dtype if job.dtype.type.__module__ == "numpy" else None
-            h5py.Dataset(self.made[job.array.native]).attrs[name] = np.array(mark, dtype)
 
     def _followed(self, key: Any, name: str, value: NumpyArray) -> NumpyArray:
         """An attribute's value once it has followed the axes that it speaks of. If empty, it is left out."""

@@ -15,6 +15,7 @@ from permutile.cli.files.blocks import Box
 from permutile.cli.files.contents import ChunkedStorage, Storage
 from permutile.cli.files.formats import hdf5_objects as objects
 from permutile.cli.files.jobs import Conversion, Job
+from permutile.cli.files.missing import MARKS, as_elements, is_numeric
 from permutile.cli.files.output import write_at
 from permutile.cli.files.progress import Workspace
 from permutile.cli.files.transfer import SETTLE_BYTES, flat_output
@@ -98,6 +99,15 @@ def stored_type_for(job: Job, conversion: Conversion) -> Any:
     remedy = "" if job.dtype.type.__module__ == "numpy" else "; cast them with --dtype"
     conversion.lose_array(job, f"HDF5 has no type for {job.dtype} elements{remedy}")
     return None
+
+
+def write_mark(dataset: Any, job: Job, name: str) -> bool:
+    """netCDF wants a mark of missing data in the elements' type. False if the attribute is no such mark."""
+    mark = job.attributes.get(name)
+    elements = as_elements(mark, job.dtype) if name in MARKS and is_numeric(mark) else None
+    if elements is not None:
+        h5py.Dataset(dataset).attrs[name] = elements
+    return elements is not None
 
 
 def creation_properties(job: Job, chunks: tuple[int, ...] | None, most: tuple[int, ...]) -> Any:

@@ -34,6 +34,7 @@ from permutile.cli.files.contents import (
 )
 from permutile.cli.files.formats import hdf5_objects as objects
 from permutile.cli.files.formats.hdf5_objects import Attribute, Link
+from permutile.cli.files.missing import FILL_VALUE
 from permutile.cli.files.progress import Workspace
 from permutile.errors import ArgumentError
 
@@ -202,7 +203,9 @@ def _array(contents: Contents, key: Any) -> StoredArray:
         unit = chunks or default_chunks(shape, dtype.itemsize, workspace.memory)
         return nullcontext(ChunkedStorage(dtype, unit, read=read_chunk))
 
-    array = StoredArray(name, shape, dtype, storage, _portable(contents, key), chunks=chunks, native=key)
+    array = StoredArray(
+        name, shape, dtype, storage, _portable(contents, key, dtype.kind == "c"), chunks=chunks, native=key
+    )
     array.dimension_names = _dimension_names(contents, key, len(shape))
     array.compressed = bool(set(filters) - {h5z.FILTER_SHUFFLE, h5z.FILTER_FLETCHER32})
     if objects.is_variable(stored_type):
@@ -257,7 +260,7 @@ def _is_scale(attributes: dict[str, Attribute]) -> bool:
     return value is not None and value.tobytes().startswith(b"DIMENSION_SCALE")
 
 
-def _portable(contents: Contents, key: Any) -> Attributes:
+def _portable(contents: Contents, key: Any, is_complex: bool = False) -> Attributes:
     """The attributes that other formats can hold. The rest are noted as peculiar."""
     graph, found = contents.native, {}
     attributes = {objects.text_of(each.name): each for each in graph.attributes[key]}
@@ -266,7 +269,7 @@ def _portable(contents: Contents, key: Any) -> Attributes:
         if name in (*objects.PER_AXIS, objects.SCALE_USERS) or (scale and name == "CLASS"):
             continue
         try:
-            value = _as_json(attribute)
+            value = _as_json(attribute, may_be_complex=is_complex and name == FILL_VALUE)
         except ValueError:
             contents.peculiar.append(
                 f"the attribute {name!r} of {graph.paths[key] or '/'!r} in {contents.path}"
@@ -277,18 +280,17 @@ def _portable(contents: Contents, key: Any) -> Attributes:
     return found
 
 
-def _as_json(attribute: Attribute) -> Any:
+def _as_json(attribute: Attribute, *, may_be_complex: bool = False) -> Any:
     """Raises ValueError for anything but text, numbers and truth values, and arrays of those."""
     value, is_text = attribute.value, isinstance(attribute.type, h5t.TypeStringID)
     if value is None:
         raise ValueError
     if not objects.is_variable(attribute.type):
         dtype = objects.numpy_type(attribute.type)
-        if (
-            dtype is None
-            or _has_enumeration(dtype)
-            or not (is_text or (dtype.kind in "biuf" and dtype.itemsize <= 8))
-        ):
+        if dtype is None or _has_enumeration(dtype):
+            raise ValueError
+        most_bytes = 8 if dtype.kind in "biuf" else 16 if dtype.kind == "c" and may_be_complex else 0
+        if not is_text and dtype.itemsize > most_bytes:
             raise ValueError
         value = value.view(dtype)
     elif not is_text:

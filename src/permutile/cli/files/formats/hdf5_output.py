@@ -15,6 +15,7 @@ from permutile.cli.files.formats import hdf5_objects as objects
 from permutile.cli.files.formats.hdf5_copy import write_from_hdf5
 from permutile.cli.files.formats.names import name_the_nameless, tree_of
 from permutile.cli.files.jobs import Conversion, Job
+from permutile.cli.files.missing import MARKS
 from permutile.cli.files.output import reserve
 from permutile.cli.files.progress import Workspace
 from permutile.cli.files.transfer import transfer
@@ -32,9 +33,11 @@ def write(descriptor: int, conversion: Conversion, workspace: Workspace) -> None
         for job in conversion.jobs:
             if (stored_type := datasets.stored_type_for(job, conversion)) is not None:
                 dataset = _create(file, job, stored_type, conversion)
-                _set_attributes(
-                    h5py.Dataset(dataset), job.attributes, conversion.label(job.array), conversion
-                )
+                others = job.attributes
+                for name in MARKS:
+                    if datasets.write_mark(dataset, job, name):
+                        del others[name]
+                _set_attributes(h5py.Dataset(dataset), others, conversion.label(job.array), conversion)
                 targets.append((job, datasets.storage_of(dataset, job, sink, conversion)))
         _name_dimensions(file, conversion.jobs)
         file.flush()

@@ -11,7 +11,7 @@ from typing import Any
 
 from permutile.arrays.host import NumpyArray
 from permutile.cli.files.contents import Attributes
-from permutile.cli.files.missing import FILL_VALUE, as_elements
+from permutile.cli.files.missing import FILL_VALUE, as_elements, is_numeric
 from permutile.dtypes import DType
 
 _KINDS = "biufcSU"  # xarray writes no others.
@@ -20,7 +20,7 @@ _DOUBLE = struct.Struct("<d")
 
 def decode(attributes: Attributes, dtype: DType, fill: NumpyArray | None, version: int) -> None:
     if version == 2 and fill is not None and dtype.kind in _KINDS:
-        attributes[FILL_VALUE] = fill.item()
+        attributes.setdefault(FILL_VALUE, fill.item())
     elif version == 3 and FILL_VALUE in attributes:
         with suppress(TypeError, ValueError, struct.error):  # Another program may have written it plainly.
             attributes[FILL_VALUE] = _decoded(attributes[FILL_VALUE], dtype.kind)
@@ -31,15 +31,14 @@ def encode(attributes: Attributes, dtype: DType, fill: NumpyArray | None, versio
     if dtype.kind not in _KINDS:
         return fill
     mark = as_elements(attributes.get(FILL_VALUE), dtype)
+    if mark is None and is_numeric(attributes.get(FILL_VALUE)):
+        del attributes[FILL_VALUE]  # It marks no element, and xarray would fail on it.
     if mark is None or mark.size != 1:
         return None if version == 2 else fill
-    if version == 2:
+    if version == 2 or dtype.kind in "SU":  # xarray cannot open a store in which text has the attribute.
         del attributes[FILL_VALUE]
         return mark.reshape(())
-    if dtype.kind != "S":
-        attributes[FILL_VALUE] = _encoded(mark.item())
-    elif isinstance(attributes[FILL_VALUE], bytes):
-        del attributes[FILL_VALUE]  # xarray cannot open a store with such a mark. It is still the fill value.
+    attributes[FILL_VALUE] = _encoded(mark.item())
     return fill
 
 

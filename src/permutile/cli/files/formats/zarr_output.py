@@ -34,6 +34,7 @@ from permutile.cli.files.formats.zarr_input import (
     within,
 )
 from permutile.cli.files.jobs import Conversion, Job, parents
+from permutile.cli.files.missing import FILL_VALUE
 from permutile.cli.files.progress import Workspace
 from permutile.cli.files.transfer import transfer
 from permutile.dtypes import native
@@ -92,7 +93,7 @@ def _lay_out(job: Job, conversion: Conversion, version: int) -> Documents | None
     if version == 2 and names is not None:
         attributes[DIMENSIONS] = list(names)
     fill = job.fill
-    if names is not None:
+    if _translates_mark(job, conversion):
         fill = zarr_missing.encode(attributes, job.dtype, fill, version)
     chunks = job.chunks or default_chunks(job.shape, job.dtype.itemsize, conversion.request.memory)
     options: dict[str, Any] = {"compressors": "auto" if job.array.compressed else None, "filters": None}
@@ -131,6 +132,15 @@ def _lay_out(job: Job, conversion: Conversion, version: int) -> Documents | None
         documents[base] = job.array.native.document | documents[base]
         _note_stale_axes(job, conversion)
     return documents
+
+
+def _translates_mark(job: Job, conversion: Conversion) -> bool:
+    """Only xarray's arrays have a mark, which have dimension names. But JSON has no other complex numbers."""
+    if conversion.keeps_format and conversion.format == "Zarr 2":
+        written = conversion.contents.native.documents.get(within(job.array.name, ".zattrs"), {})
+        if FILL_VALUE in written:  # Some programs give both the attribute and a fill value, and both stay.
+            return False
+    return job.dimension_names is not None or (job.dtype.kind == "c" and FILL_VALUE in job.attributes)
 
 
 def _dimension_names(job: Job, conversion: Conversion) -> DimensionNames | None:
