@@ -18,8 +18,10 @@ run_share() {
 export -f run_share
 
 # The test left out uses the GPU only in a child process, which would not be checked and would hang.
+# The frameworks' tests come last, since some that use JAX stall and would hold up the rest of their share.
 rm -rf "$logs" && mkdir -p "$logs"
 python -m pytest -m "$MARKERS" -k "not test_the_installed_peers_run" --collect-only --quiet | grep :: |
+  awk '/^tests\/integrations/ { last = last $0 "\n"; next } { print } END { printf "%s", last }' |
   split --elide-empty-files -n "r/$shares" - "$logs/"
 trap 'tail --quiet --lines 2 "$logs"/*.log' EXIT
 printf '%s\n' "$logs"/* | xargs --max-procs 0 -I {} bash -c 'run_share {}'
