@@ -214,9 +214,8 @@ def _array(
         return unreadable(f"it has chunks named like {min(strays)}, which its metadata does not lead to")
 
     names = document.get("dimension_names") if version == 3 else attributes.get(DIMENSIONS)
-    if (
-        version == 3 and not shape
-    ):  # A scalar has no axis to name, but xarray still marks it as missing or not.
+    # A scalar has no axis to name, but xarray still gives it a mark for missing data.
+    if version == 3 and not shape:
         names = []
     named = (
         isinstance(names, list) and len(names) == len(shape) and all(isinstance(n, str | None) for n in names)

@@ -14,7 +14,7 @@ from permutile.cli.files.contents import Attributes
 from permutile.cli.files.missing import FILL_VALUE, as_elements, is_numeric
 from permutile.dtypes import DType
 
-_KINDS = "biufcSU"  # xarray writes no others.
+_KINDS = "biufcSU"  # These are the kinds of dtype for which xarray writes a mark.
 _DOUBLE = struct.Struct("<d")
 
 

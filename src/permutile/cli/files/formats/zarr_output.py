@@ -8,7 +8,6 @@ import copy
 import json
 import math
 import os
-import posixpath
 import stat
 import warnings
 from pathlib import Path
@@ -21,7 +20,8 @@ from zarr.storage import MemoryStore, StorePath
 
 from permutile.arrays.host import NumpyArray
 from permutile.cli.files.blocks import Box, default_chunks
-from permutile.cli.files.contents import ChunkedStorage, DimensionNames, cause_of, failing_to
+from permutile.cli.files.contents import ChunkedStorage, cause_of, failing_to
+from permutile.cli.files.dimensions import name_every_axis
 from permutile.cli.files.folders import walk
 from permutile.cli.files.formats import zarr_missing
 from permutile.cli.files.formats.names import name_the_nameless, tree_of
@@ -89,7 +89,7 @@ def _groups(conversion: Conversion, version: int) -> Documents:
 
 def _lay_out(job: Job, conversion: Conversion, version: int) -> Documents | None:
     """The array's documents, or None if it is left out."""
-    attributes, names = job.attributes, _dimension_names(job, conversion)
+    attributes, names = job.attributes, name_every_axis(job, conversion)
     if version == 2 and names is not None:
         attributes[DIMENSIONS] = list(names)
     fill = job.fill
@@ -135,21 +135,15 @@ def _lay_out(job: Job, conversion: Conversion, version: int) -> Documents | None
 
 
 def _translates_mark(job: Job, conversion: Conversion) -> bool:
-    """Only xarray's arrays have a mark, which have dimension names. But JSON has no other complex numbers."""
+    """Whether the mark of missing data is written in xarray's form, as it is for an array with named axes.
+
+    A complex mark gets that form in any array, since JSON cannot hold it as it is.
+    """
     if conversion.keeps_format and conversion.format == "Zarr 2":
         written = conversion.contents.native.documents.get(within(job.array.name, ".zattrs"), {})
         if FILL_VALUE in written:  # Some programs give both the attribute and a fill value, and both stay.
             return False
     return job.dimension_names is not None or (job.dtype.kind == "c" and FILL_VALUE in job.attributes)
-
-
-def _dimension_names(job: Job, conversion: Conversion) -> DimensionNames | None:
-    """xarray needs a name for each axis, and takes axes of one name for the same in all arrays of a group."""
-    names = job.dimension_names
-    if names is None or (conversion.keeps_format and None in (job.array.dimension_names or ())):
-        return names
-    prefix = f"{posixpath.basename(job.name)}_" if job.name else ""
-    return tuple(name or f"{prefix}dim_{axis}" for axis, name in enumerate(names))
 
 
 def _carried_options(job: Job, chunks: tuple[int, ...], conversion: Conversion) -> dict[str, Any]:
