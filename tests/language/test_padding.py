@@ -227,6 +227,67 @@ def test_a_tile_that_is_masked_by_hand_may_meet_itself_under_another_index(
     assert_gives(expected, device, fn, (), X, 1, other)
 
 
+def masked_tile(x, index):
+    return x.partition((4,)).load((index,)) * (4 * index + tl.iota(4, 0) < x.shape[0])
+
+
+def padded_tile(x, index):
+    return x.partition((4,), pad=0).load((index,))
+
+
+def in_a_loops_total(x, y, first, last):
+    total = tl.zeros(4, "float64")
+    for k in range(first, last + 1):
+        total += masked_tile(x, k)
+    return total
+
+
+def with_a_third_load(x, y, first, last):
+    return masked_tile(x, last) + padded_tile(x, 2 * last - 1) + padded_tile(x, first)
+
+
+def flipped_in_a_branch(x, y, first, last):
+    tile = masked_tile(x, last)
+    if first < last:
+        tile = tile[::-1]
+    return tile + padded_tile(x, last)
+
+
+def flipped_in_a_loop(x, y, first, last):
+    tile = masked_tile(x, last)
+    for _ in range(first + last):
+        tile = tile[::-1]
+    return tile + padded_tile(x, last)
+
+
+def beside_another_arrays_padding(x, y, first, last):
+    return (masked_tile(x, last) + padded_tile(x, first)) + masked_tile(y, last)
+
+
+def among_whole_tiles_of_another_array(x, y, first, last):
+    return masked_tile(x, last) + padded_tile(y, last) + masked_tile(y, first)
+
+
+# Each has the maximum where the last tile meets only itself, and where it meets another part of its array.
+MASKED_BY_HAND = {
+    in_a_loops_total: (-4, -1.5),
+    with_a_third_load: (-12, -1.5),
+    flipped_in_a_branch: (-8, 0),
+    flipped_in_a_loop: (-8, 0),
+    beside_another_arrays_padding: (-12, -11),
+    among_whole_tiles_of_another_array: (-12, -11),
+}
+
+
+@pytest.mark.parametrize("form", MASKED_BY_HAND, ids=lambda form: form.__name__)
+def test_lanes_that_are_masked_by_hand_count_only_once_they_meet_other_data(device, form):
+    def fn(dst, x, y, first, last):
+        dst.store(tl.max(form(x, y, first, last)))
+
+    for first, expected in zip((1, 0), MASKED_BY_HAND[form], strict=True):
+        assert_gives(float(expected), device, fn, (), X, X.copy(), first, 1)
+
+
 @pytest.mark.parametrize("shape", [(), (3,)])
 def test_a_branch_takes_a_lane_past_the_edge_for_a_zero(device, shape):
     def fn(dst, x):

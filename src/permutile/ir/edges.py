@@ -49,14 +49,6 @@ class Token(NamedTuple):
     axis: Axis
 
 
-class TileKey(NamedTuple):
-    """The compiler's name for a loaded tile along one axis. Equal ones have the same lanes past the edge."""
-
-    extent: int
-    place: Hashable  # its index, as that is written
-    bound: Hashable
-
-
 class Source(NamedTuple):
     bound: tuple[ir.Array, int]
     across: bool = False  # it runs along another axis, and bears on this one only since tiles were joined
@@ -69,12 +61,6 @@ class Provenance(NamedTuple):
     start: int = 0
     step: int = 1
     reshaped: bool = False
-
-    def differs_only_by_index(self, other: "Provenance") -> bool:
-        """Whether both are the same lanes of tiles of one shape, whose indices are written differently."""
-        mine, theirs = self.tile, other.tile
-        are_tiles = isinstance(mine, TileKey) and isinstance(theirs, TileKey) and mine.extent == theirs.extent
-        return are_tiles and self._replace(tile=theirs) == other
 
 
 class Holds(IntEnum):
@@ -168,7 +154,7 @@ def _source_axes(node: ir.Unary, axis: Axis) -> list[Axis]:
     return [axis]
 
 
-def _keeps_axis(node: ir.Reshape, axis: int) -> bool:
+def keeps_axis(node: ir.Reshape, axis: int) -> bool:
     """Whether an axis of the result is neither split from one of the source's nor merged from several."""
     old, new = node.source.shape, node.shape
     related = [own for own in _source_axes(node, axis) if own is not None]
@@ -270,10 +256,11 @@ class Edges:
                 return self._loaded(Edge(node, axis))
             case ir.Window() | ir.Ranking() | ir.PastEdge() if axis is not None:
                 return Along(holds=Holds.ALWAYS, varies=True)
-            case ir.Apply(function="where"):
-                return self._chosen(node, token, given)
             case ir.Apply():
-                return self._computed(node, token, given)
+                along = (self._chosen if node.function == "where" else self._computed)(node, token, given)
+                if along.by_hand and self.rivals(node, axis):  # Its padding may have come to count as data.
+                    return replace(along, mask=token)
+                return along
             case ir.Gather():
                 along = _together(token, given)
                 return replace(
@@ -386,8 +373,8 @@ class Edges:
         moves_mask = not along.straight or axis is None
         if (
             axis is None
-            or (isinstance(node, ir.Slice) and _shifts(node, axis))
-            or (isinstance(node, ir.Reshape) and not _keeps_axis(node, axis))
+            or (isinstance(node, ir.Slice) and shifts(node, axis))
+            or (isinstance(node, ir.Reshape) and not keeps_axis(node, axis))
         ):
             along = replace(along, within=None)
         if isinstance(node, ir.Cast | ir.Bitcast):
@@ -399,8 +386,8 @@ class Edges:
             along = replace(along, zero=zero, blank=None, summed=along.summed and node.function == "add")
         elif isinstance(node, ir.Slice) and axis is not None:
             places = {source: _sliced(node, token, source, place) for source, place in along.places.items()}
-            along, moves_mask = replace(along, places=places), moves_mask or _shifts(node, axis)
-        elif isinstance(node, ir.Reshape) and axis is not None and not _keeps_axis(node, axis):
+            along, moves_mask = replace(along, places=places), moves_mask or shifts(node, axis)
+        elif isinstance(node, ir.Reshape) and axis is not None and not keeps_axis(node, axis):
             places = {source: place._replace(reshaped=True) for source, place in along.places.items()}
             along, moves_mask = replace(along, places=places, straight=False), True
         return replace(
@@ -411,7 +398,7 @@ class Edges:
         )
 
 
-def _shifts(node: ir.Slice, axis: int) -> bool:
+def shifts(node: ir.Slice, axis: int) -> bool:
     return (node.starts[axis], node.steps[axis]) != (0, 1)
 
 
@@ -419,7 +406,7 @@ def _sliced(node: ir.Slice, token: Token, source: Source, place: Provenance) -> 
     assert token.axis is not None
     if source.across and not isinstance(place.tile, Token):  # all the parts are from one place
         return place
-    if place.reshaped and any(_shifts(node, axis) for axis in range(len(node.shape))):
+    if place.reshaped and any(shifts(node, axis) for axis in range(len(node.shape))):
         return Provenance(token, reshaped=True)
     start, step = node.starts[token.axis], node.steps[token.axis]
     return place._replace(start=place.start + start * place.step, step=place.step * step)

@@ -6,23 +6,17 @@ launch has no such lane.
 
 import itertools
 import math
-from collections.abc import Callable, Generator, Hashable, Iterable, Mapping
-from typing import Any, TypeAlias
+from collections.abc import Callable, Hashable, Iterable, Mapping
 
 from permutile.axes import pick
-from permutile.dtypes import BOOL, INT32, INT64, DType, kind, unsigned
+from permutile.dtypes import BOOL, INT32, INT64, kind, unsigned
 from permutile.ir import build
 from permutile.ir import nodes as ir
-from permutile.ir.edges import ABSORBING, Along, Axis, Edge, Edges, Holds, Source, sources
+from permutile.ir.edges import ABSORBING, Along, Axis, Edge, Edges, Holds, sources
 from permutile.ir.integers import range_of
+from permutile.ir.origins import Origins, lanes_inside
+from permutile.ir.queries import Answering, Group
 from permutile.view import Shape
-
-Group: TypeAlias = ir.Carry | ir.Merge
-
-# A query is a method and its arguments. The method yields the queries that it needs answered, so that a long
-# chain of operations needs no deep recursion.
-_Query: TypeAlias = tuple[Any, ...]
-Answering: TypeAlias = Generator[_Query, Any, Any]
 
 _PROBLEM = (
     "lanes past the edge of {array} on axis {axis} are mixed with data from another of its tiles, and then "
@@ -31,18 +25,11 @@ _PROBLEM = (
 )
 
 
-def lanes_inside(edge: Edge) -> ir.Value:
-    """How many of the tile's lanes are before the edge; more than it has, if none is past it."""
-    start = build.apply("multiply", edge.load.index[edge.axis], edge.load.shape[edge.axis])
-    return build.apply("subtract", ir.Extent((), INT64, *edge.bound), start)
-
-
-class Masks:
-    """Makes new values from those that `edges` knows. They are in no body, and nor are the checks.
+class Masks(Origins):
+    """The checks that it asks for are in no body yet.
 
     Attributes:
         checks: For an operation, what has to be checked before it for the new values to be right.
-        shadows: For a loop's or a branch's variable, the new ones that have to be carried or merged with it.
     """
 
     def __init__(
@@ -52,63 +39,13 @@ class Masks:
         groups: Mapping[ir.Value, Group],
         numbers: "itertools.count[int]",
     ) -> None:
+        super().__init__(edges, definition, groups)
         self.checks: dict[tuple[ir.Value, Axis], ir.CheckValue] = {}
-        self.shadows: dict[_Query, Group] = {}
-        self._edges, self._definition, self._groups, self._numbers = edges, definition, groups, numbers
-        self._answers: dict[_Query, Any] = {}
+        self._numbers = numbers
 
     def past(self, value: ir.Value, axes: Iterable[Axis]) -> ir.Value | None:
         """A bool tile that broadcasts to the value: the lanes past an edge on these axes. None if none is."""
         return any_of(self._answer((self._past, value, axis, False)) for axis in axes)
-
-    def _answer(self, query: _Query) -> Any:
-        if query in self._answers:  # Asking again about a variable would replace its shadow, which is in use.
-            return self._answers[query]
-        stack, answer = [(query, query[0](*query[1:]))], None
-        while stack:
-            query, steps = stack[-1]
-            try:
-                wanted = steps.send(answer)
-            except StopIteration as finished:
-                answer = self._answers[query] = finished.value
-                stack.pop()
-                continue
-            answer = self._answers.get(wanted)
-            if wanted not in self._answers:
-                stack.append((wanted, wanted[0](*wanted[1:])))
-        return answer
-
-    def _shadow(
-        self,
-        query: _Query,
-        shape: Shape,
-        dtype: DType,
-        needless: Callable[[ir.Value], Any],
-        blank: Any = None,
-    ) -> Answering:
-        """Answers a query about a variable with another variable, which is set wherever that one is.
-
-        None is needed if each value that the variable takes has the answer `needless(value)`.
-        """
-        method, variable, *arguments = query
-        group = self._groups[variable]
-        if query not in self.shadows:
-            known = len(self._answers)
-            self._answers[query] = needless(variable)  # what the next turn sees, if this guess is right
-            for value in group[1:]:
-                if (yield (method, value, *arguments)) is not needless(value):
-                    break
-            else:
-                return needless(variable)
-            while len(self._answers) > known:
-                self._answers.popitem()
-        shadow = self._answers[query] = ir.Variable(shape, dtype, location=variable.location)
-        taken = []
-        for value in group[1:]:
-            answer = yield (method, value, *arguments)
-            taken.append(build.broadcast(build.constant(blank, dtype) if answer is None else answer, shape))
-        self.shadows[query] = type(group)(shadow, *taken)
-        return shadow
 
     def _past(self, value: ir.Value, axis: Axis, only_felt: bool) -> Answering:
         """The mask has the value's rank, and the extent 1 on axes along which it does not vary.
@@ -133,9 +70,8 @@ class Masks:
         if isinstance(node, ir.Apply) and (rivals := self._edges.rivals(node, axis)):
             yield from self._rule_out(node, axis, rivals, along)
             if along.by_hand:
-                are_one = yield from self._are_one_tile(node, axis, rivals)
-                mask = are_one and (yield from self._inherited(node, axis, only_felt))
-                return mask and build.both(mask, are_one)
+                mask = yield from self._inherited(node, axis, only_felt)
+                return mask and build.both(mask, (yield from self._mixes_nothing(node, axis, rivals)))
             if rivals == along.edges:
                 return None
         return (yield from self._inherited(node, axis, only_felt))
@@ -190,43 +126,6 @@ class Masks:
         for edge in edges:
             spare = build.apply("subtract", lanes_inside(edge), edge.load.shape[edge.axis])
             self._check(edge, spare, range_of(INT64)[1], edge)
-
-    def _are_one_tile(self, node: ir.Apply, axis: Axis, rivals: frozenset[Edge]) -> Answering:
-        """A bool scalar: whether rivals that differ only in their index prove to be the same tile.
-
-        Then nothing is mixed, and their lanes past the edge are left out as usual. None if they cannot be.
-        """
-        result = None
-        for source, *pair in self._edges.contests(node, axis):
-            if not any(edge.bound == source.bound for edge in rivals):
-                continue
-            first, second = (self._edges.along(operand, axis).places[source] for operand in pair)
-            if not first.differs_only_by_index(second):
-                return None
-            counts = []
-            for operand in pair:
-                counts.append((yield self._lanes_loaded, operand, axis, source))
-            if None in counts:
-                return None
-            result = build.both(result, build.apply("equal", *counts))
-        return result
-
-    def _lanes_loaded(self, value: ir.Value, axis: Axis, source: Source) -> Answering:
-        """`lanes_inside` of the tile of this source that the value comes from, if it comes from one."""
-        node = self._definition(value)
-        if (place := self._edges.along(value, axis).places.get(source)) is None:
-            return None
-        if isinstance(node, ir.Load):
-            assert axis is not None
-            return lanes_inside(Edge(node, axis))
-        if isinstance(node, ir.Variable):
-            query = self._lanes_loaded, value, axis, source
-            return (yield from self._shadow(query, (), INT64, lambda _: None, 0))
-        for operand, own in sources(node, axis):
-            for theirs, its_place in self._edges.along(operand, own).places.items():
-                if theirs.bound == source.bound and its_place.tile == place.tile:
-                    return (yield self._lanes_loaded, operand, own, theirs)
-        return None
 
     def _check(
         self, key: tuple[ir.Value, Axis], value: ir.Value, most: int, edge: Edge, problem: str = _PROBLEM

@@ -17,7 +17,8 @@ from permutile.ir import build
 from permutile.ir import nodes as ir
 from permutile.ir.edges import Along, Axis, Holds, axes_of, sources
 from permutile.ir.integers import range_of
-from permutile.ir.masks import Answering, Masks, any_of
+from permutile.ir.masks import Masks, any_of
+from permutile.ir.queries import Answering
 
 Axes: TypeAlias = frozenset[Axis]
 

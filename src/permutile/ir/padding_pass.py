@@ -6,11 +6,11 @@ from collections.abc import Hashable, Mapping
 from permutile.dtypes import BOOL
 from permutile.ir import build
 from permutile.ir import nodes as ir
-from permutile.ir.edges import Edge, Edges, TileKey
+from permutile.ir.edges import Edge, Edges
 from permutile.ir.facts import Facts
 from permutile.ir.linear import equal
-from permutile.ir.masks import Group
 from permutile.ir.product_padding import ProductPadding
+from permutile.ir.queries import Group
 from permutile.ir.rewrite import Changes, rewrite
 from permutile.ir.verifier import verify
 
@@ -131,7 +131,7 @@ class _Describer:
         if edge.bound not in self._extents:
             alike = (first for other, first in self._extents.items() if self._are_equal(other, edge.bound))
             self._extents[edge.bound] = next(alike, edge.bound)
-        key = TileKey(load.shape[axis], _index_key(load.index[axis], KEY_DEPTH), self._extents[edge.bound])
+        key = load.shape[axis], _index_key(load.index[axis], KEY_DEPTH), self._extents[edge.bound]
         return key, self._masks[load][axis]
 
     def _are_equal(self, first: tuple[ir.Array, int], second: tuple[ir.Array, int]) -> bool:

@@ -11,8 +11,9 @@ from permutile.dtypes import BOOL, FLOAT32, unsigned
 from permutile.ir import build
 from permutile.ir import nodes as ir
 from permutile.ir.edges import Along, Axis, Holds, Token, sources
-from permutile.ir.masks import Answering, any_of, moved_mask
+from permutile.ir.masks import any_of, moved_mask
 from permutile.ir.padding import Axes, Padding
+from permutile.ir.queries import Answering
 
 _PROBLEM = (
     "lanes past the edge of {array} on axis {axis} meet an infinity or a NaN in a product. "
