@@ -268,6 +268,11 @@ def among_whole_tiles_of_another_array(x, y, first, last):
     return masked_tile(x, last) + padded_tile(y, last) + masked_tile(y, first)
 
 
+def taken_by_another_tile(x, y, first, last):
+    lanes = (0 * masked_tile(x, last)).astype("int64") + tl.iota(4, 0)
+    return tl.take_along_axis(padded_tile(x, 0), lanes) + masked_tile(x, first)
+
+
 # Each has the maximum where the last tile meets only itself, and where it meets another part of its array.
 MASKED_BY_HAND = {
     in_a_loops_total: (-4, -1.5),
@@ -276,6 +281,7 @@ MASKED_BY_HAND = {
     flipped_in_a_loop: (-8, 0),
     beside_another_arrays_padding: (-12, -11),
     among_whole_tiles_of_another_array: (-12, -11),
+    taken_by_another_tile: (-7, -3),
 }
 
 

@@ -107,3 +107,12 @@ def test_the_plain_kernel_needs_no_mask():
     text = pt.kernel(matmul).compile(pt.partition(np.zeros((5, 7)), (8, 8)), A, B, depth=4).ir
     assert "dot" in text
     assert "where" not in text and "add" not in text.partition("dot")[2]
+
+
+def test_a_factor_keeps_its_own_mask_beside_a_sum_of_a_whole_tile_and_a_ragged_one(device):
+    def fn(dst, x, y, last):
+        ragged = x.partition((4, 4)).load((0, last))
+        dst.store(tl.dot(tile_of(y, (4, 4)) - ragged, tl.where(ragged > 0, ragged, ragged + 100).T)[0, 0])
+
+    x = -np.arange(1.0, 25).reshape(4, 6)
+    assert_gives((x[0, :2] - x[0, 4:]) @ (x[0, 4:] + 100), device, fn, (), x, x.copy(), 1)

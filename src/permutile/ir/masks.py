@@ -14,7 +14,7 @@ from permutile.ir import build
 from permutile.ir import nodes as ir
 from permutile.ir.edges import ABSORBING, Along, Axis, Edge, Edges, Holds, sources
 from permutile.ir.integers import range_of
-from permutile.ir.origins import Origins, lanes_inside
+from permutile.ir.mixing import Mixing, lanes_inside
 from permutile.ir.queries import Answering, Group
 from permutile.view import Shape
 
@@ -25,8 +25,8 @@ _PROBLEM = (
 )
 
 
-class Masks(Origins):
-    """The checks that it asks for are in no body yet.
+class Masks(Mixing):
+    """Makes masks, and the checks that they need. Neither is in any body yet.
 
     Attributes:
         checks: For an operation, what has to be checked before it for the new values to be right.
@@ -70,8 +70,9 @@ class Masks(Origins):
         if isinstance(node, ir.Apply) and (rivals := self._edges.rivals(node, axis)):
             yield from self._rule_out(node, axis, rivals, along)
             if along.by_hand:
-                mask = yield from self._inherited(node, axis, only_felt)
-                return mask and build.both(mask, (yield from self._mixes_nothing(node, axis, rivals)))
+                unmixed = yield from self._mixes_nothing(node, axis, rivals)
+                mask = unmixed and (yield from self._inherited(node, axis, only_felt))
+                return mask and build.both(mask, unmixed)
             if rivals == along.edges:
                 return None
         return (yield from self._inherited(node, axis, only_felt))

@@ -38,8 +38,8 @@ class ProductPadding(Padding):
 
         # A factor's own mask is needless if the other's is known to cover it.
         covered = [
-            facts[1 - side].straight and facts[side].within == facts[1 - side].mask is not None
-            for side in (0, 1)
+            other.straight and not _mixes_tiles(other) and own.within == other.mask is not None
+            for own, other in (facts, facts[::-1])
         ]
         covered[1] &= not covered[0]
         cleaned, masks = list(given), list[ir.Value | None]([None, None])

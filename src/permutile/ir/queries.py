@@ -22,6 +22,7 @@ class Queries:
 
     Attributes:
         shadows: For a loop's or a branch's variable, the new ones that have to be carried or merged with it.
+            Each key is a query, whose first argument is that variable.
     """
 
     def __init__(

@@ -6,8 +6,9 @@ from collections.abc import Callable, Hashable
 from permutile.dtypes import BOOL
 from permutile.ir import build
 from permutile.ir import nodes as ir
-from permutile.ir.edges import Edge, Edges, Holds, axes_of
+from permutile.ir.edges import Axis, Edge, Edges, Holds, axes_of
 from permutile.ir.product_padding import ProductPadding
+from permutile.ir.queries import Answering
 from permutile.ir.rewrite import renamed, unplaced
 from permutile.language.engine import Evaluated, here
 
@@ -25,7 +26,7 @@ class LivePadding:
     ) -> None:
         self._evaluate, self._check, self._lanes_inside = evaluate, check, lanes_inside
         self._edges = Edges(self._describe)
-        self._padding = ProductPadding(self._edges, _definition, {}, itertools.count())
+        self._padding = _ExactPadding(self._edges, _definition, {}, itertools.count())
         self._waiting: list[Evaluated] = []
         self._computed = _Computed()
         self._has_padding = False
@@ -92,6 +93,12 @@ class LivePadding:
         for node in unplaced([value], self._computed):
             self._computed[node] = self._evaluate(renamed(node, self._computed))
         return self._computed.get(value, value)
+
+
+class _ExactPadding(ProductPadding):
+    def _mixes_nothing(self, node: ir.Apply, axis: Axis, rivals: frozenset[Edge]) -> Answering:
+        """The interpreter knows every tile, so its rivals always are."""
+        yield from ()
 
 
 class _Computed(dict[ir.Value, ir.Value]):
