@@ -273,6 +273,13 @@ def taken_by_another_tile(x, y, first, last):
     return tl.take_along_axis(padded_tile(x, 0), lanes) + masked_tile(x, first)
 
 
+def joined_in_a_loop(x, y, first, last):
+    one = other = tl.zeros(4, "float64")
+    for _ in range(first, last + 1):
+        one, other = tl.concatenate([masked_tile(x, 0)[:2], masked_tile(x, last)[:2]]), one
+    return one + (one if first == last else other)
+
+
 # Each has the maximum where the last tile meets only itself, and where it meets another part of its array.
 MASKED_BY_HAND = {
     in_a_loops_total: (-4, -1.5),
@@ -282,6 +289,7 @@ MASKED_BY_HAND = {
     beside_another_arrays_padding: (-12, -11),
     among_whole_tiles_of_another_array: (-12, -11),
     taken_by_another_tile: (-7, -3),
+    joined_in_a_loop: (-4, 0),
 }
 
 
@@ -292,6 +300,13 @@ def test_lanes_that_are_masked_by_hand_count_only_once_they_meet_other_data(devi
 
     for first, expected in zip((1, 0), MASKED_BY_HAND[form], strict=True):
         assert_gives(float(expected), device, fn, (), X, X.copy(), first, 1)
+
+
+def test_a_choice_by_its_own_tile_under_another_index_loses_only_the_terms_past_the_edge(device):
+    def fn(dst, x, y, last, other):
+        dst.store(tl.sum(tl.where(padded_tile(x, other) < 1, masked_tile(x, last) + padded_tile(y, 0), 0.0)))
+
+    assert_gives(X.sum(), device, fn, (), X, X.copy(), 1, 1)
 
 
 @pytest.mark.parametrize("shape", [(), (3,)])

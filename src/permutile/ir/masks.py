@@ -37,9 +37,10 @@ class Masks(Mixing):
         edges: Edges,
         definition: Callable[[ir.Value], ir.Value],
         groups: Mapping[ir.Value, Group],
+        loops: Mapping[ir.Node, ir.Variable],
         numbers: "itertools.count[int]",
     ) -> None:
-        super().__init__(edges, definition, groups)
+        super().__init__(edges, definition, groups, loops)
         self.checks: dict[tuple[ir.Value, Axis], ir.CheckValue] = {}
         self._numbers = numbers
 

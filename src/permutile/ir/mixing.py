@@ -5,19 +5,27 @@ the interpreter sees the tiles themselves. So compiled code follows each value's
 """
 
 import functools
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
 from permutile.dtypes import BOOL, INT64, DType
 from permutile.ir import build
 from permutile.ir import nodes as ir
-from permutile.ir.edges import Axis, Edge, Source, keeps_axis, shifts, sources
-from permutile.ir.queries import Answering, Queries
+from permutile.ir.edges import Axis, Edge, Edges, Source, keeps_axis, shifts, sources
+from permutile.ir.queries import Answering, Group, Queries
 
 Scalar: TypeAlias = ir.Value | int  # It is a Python number or bool wherever the compiler knows it.
 
+# An inner loop numbers its turns from this times the outer loop's turn. It is odd, as that may wrap.
+_TURNS_APART = 2**40 + 15
+
 
 class _Position(NamedTuple):
-    """A run-time `Provenance`: which lanes of which tile."""
+    """A run-time `Provenance`: which lanes of which tile.
+
+    Lanes that were mixed or joined count as a new tile, which only its own copies agree with. Its extent is
+    a negative number for the operation that made it, and its index is the turn in which that ran.
+    """
 
     tile_index: Scalar = 0
     tile_extent: Scalar = 0
@@ -30,18 +38,17 @@ class _Part(NamedTuple):
     """The part of an array's axis that a value's lanes come from. A loop's total starts with none."""
 
     exists: Scalar = False
-    scrambled: Scalar = False  # It has no position, since its lanes were mixed or joined.
     ragged: Scalar = False  # One of its tiles hangs over the edge, and has no pad named.
     position: _Position = _Position()
 
     @property
     def scalars(self) -> list[Scalar]:
-        return [self.exists, self.scrambled, self.ragged, *self.position]
+        return [self.exists, self.ragged, *self.position]
 
     @classmethod
-    def of_scalars(cls, scalars: list[Scalar]) -> "_Part":
-        exists, scrambled, ragged, *position = scalars
-        return cls(exists, scrambled, ragged, _Position(*position))
+    def of_scalars(cls, scalars: Sequence[Scalar]) -> "_Part":
+        exists, ragged, *position = scalars
+        return cls(exists, ragged, _Position(*position))
 
 
 def lanes_inside(edge: Edge) -> ir.Value:
@@ -51,6 +58,18 @@ def lanes_inside(edge: Edge) -> ir.Value:
 
 
 class Mixing(Queries):
+    """`loops` gives, for each value in a loop that carries something, a variable which that loop carries."""
+
+    def __init__(
+        self,
+        edges: Edges,
+        definition: Callable[[ir.Value], ir.Value],
+        groups: Mapping[ir.Value, Group],
+        loops: Mapping[ir.Node, ir.Variable],
+    ) -> None:
+        super().__init__(edges, definition, groups)
+        self._loops, self._new_tiles = loops, dict[ir.Value, int]()
+
     def _mixes_nothing(self, node: ir.Apply, axis: Axis, rivals: frozenset[Edge]) -> Answering:
         """A bool scalar: whether the rivals prove to be no rivals. None if they are sure to be."""
         result: Scalar = True
@@ -76,20 +95,36 @@ class Mixing(Queries):
             ragged = not node.pad_named and build.apply(
                 "less", lanes_inside(Edge(node, axis)), node.shape[axis]
             )
-            return _Part(True, False, ragged, _Position(node.index[axis], node.shape[axis]))
+            return _Part(True, ragged, _Position(node.index[axis], node.shape[axis]))
         if isinstance(node, ir.Variable):
             return (yield from self._part_of_variable(node, axis, source))
+        new = _Position(
+            (yield self._turn, self._loops.get(node)), self._new_tiles.setdefault(node, ~len(self._new_tiles))
+        )
         if isinstance(node, ir.Apply) and node.function == "where":
-            return (yield from self._part_of_choice(node, axis, source))
+            return (yield from self._part_of_choice(node, axis, source, new))
         given = []
         for operand, own in sources(node, axis):
             for theirs in self._edges.along(operand, own).places:
                 if theirs.bound == source.bound:
                     given.append((yield self._part, operand, own, theirs))
-        part = functools.reduce(_combined, given)
+        part = functools.reduce(functools.partial(_combined, new), given)
         if isinstance(node, ir.Take) and axis == node.axis:  # Its lanes lie as those of its index do.
             return given[-1]._replace(ragged=part.ragged)
-        return part if axis is None or source.across else _part_after(node, axis, part)
+        if axis is None:
+            return part
+        # As in `edges`, a slice across parts that are all from one place leaves that place as it is.
+        moves = not source.across or _is_negative(part.position.tile_extent)
+        return _one_of(moves, part._replace(position=_position_after(node, axis, part.position, new)), part)
+
+    def _turn(self, carried: ir.Variable | None) -> Answering:
+        """A number for the turn of the loop that carries this variable, and of the loops around it."""
+        if carried is None:
+            return 0
+        first = _multiply_add((yield self._turn, self._loops.get(carried)), _TURNS_APART, 0)
+        turn = ir.Variable((), INT64, location=carried.location)
+        self.shadows[self._turn, carried] = ir.Carry(turn, _as_value(first), build.apply("add", turn, 1))
+        return turn
 
     def _part_of_variable(self, variable: ir.Variable, axis: Axis, source: Source) -> Answering:
         """Gives a loop's or a branch's variable a shadow for each scalar."""
@@ -105,7 +140,7 @@ class Mixing(Queries):
             self.shadows[*query, number] = type(group)._make(map(_as_value, scalars))
         return _Part.of_scalars(shadows)
 
-    def _part_of_choice(self, node: ir.Apply, axis: Axis, source: Source) -> Answering:
+    def _part_of_choice(self, node: ir.Apply, axis: Axis, source: Source, new: _Position) -> Answering:
         parts = []
         for operand in node.operands:
             parts.append((yield self._part, operand, axis, source))
@@ -113,48 +148,47 @@ class Mixing(Queries):
         condition = self._definition(node.operands[0])
         if isinstance(condition, ir.Broadcast) and condition.is_branch:
             return _one_of(condition.source, *sides)
-        part = _combined(*sides)
+        part = _combined(new, *sides)
         return _one_of(part.exists, part, of_condition)._replace(ragged=_or(part.ragged, of_condition.ragged))
 
 
-def _part_after(node: ir.Value, axis: int, part: _Part) -> _Part:
-    """Where an operation moves its operands' lanes."""
-    old = part.position
+def _position_after(node: ir.Value, axis: int, old: _Position, new: _Position) -> _Position:
+    """Where an operation moves its operands' lanes. `new` is for those that no position can describe."""
     match node:
         case ir.Concatenate() if axis == node.axis:
-            return part._replace(scrambled=True)
+            return new
         case ir.Reshape() if not keeps_axis(node, axis):
-            return part._replace(position=old._replace(reshaped=True))
+            return old._replace(reshaped=True)
         case ir.Slice() if any(shifts(node, own) for own in range(len(node.shape))):
             start = _multiply_add(old.step, node.starts[axis], old.start)
-            new = old._replace(start=start, step=_multiply_add(old.step, node.steps[axis], 0))
-            return part._replace(scrambled=_or(part.scrambled, old.reshaped), position=new)
-    return part
+            sliced = old._replace(start=start, step=_multiply_add(old.step, node.steps[axis], 0))
+            return _Position(*_chosen(old.reshaped, new._replace(reshaped=True), sliced))
+    return old
 
 
 def _agree(first: _Part, second: _Part) -> Scalar:
     """Whether both are the same lanes of one tile, or either is nothing so far."""
-    same = _and(_not(first.scrambled), _not(second.scrambled), *map(_equal, first.position, second.position))
-    return _or(same, _not(first.exists), _not(second.exists))
+    return _or(_and(*map(_equal, first.position, second.position)), _not(first.exists), _not(second.exists))
 
 
-def _combined(first: _Part, second: _Part) -> _Part:
+def _combined(new: _Position, first: _Part, second: _Part) -> _Part:
     if first is second:
         return first
-    part = _one_of(first.exists, first, second)
-    scrambled = _or(part.scrambled, _not(_agree(first, second)))
-    return part._replace(scrambled=scrambled, ragged=_or(first.ragged, second.ragged))
+    part = _one_of(_agree(first, second), _one_of(first.exists, first, second), _Part(True, position=new))
+    return part._replace(ragged=_or(first.ragged, second.ragged))
 
 
 def _one_of(condition: Scalar, if_true: _Part, if_false: _Part) -> _Part:
+    return _Part.of_scalars(_chosen(condition, if_true.scalars, if_false.scalars))
+
+
+def _chosen(condition: Scalar, if_true: Sequence[Scalar], if_false: Sequence[Scalar]) -> Sequence[Scalar]:
     if not isinstance(condition, ir.Value):
         return if_true if condition else if_false
-    return _Part.of_scalars(
-        [
-            first if first == second else build.apply("where", condition, _as_value(first), _as_value(second))
-            for first, second in zip(if_true.scalars, if_false.scalars, strict=True)
-        ]
-    )
+    return [
+        first if first == second else build.apply("where", condition, _as_value(first), _as_value(second))
+        for first, second in zip(if_true, if_false, strict=True)
+    ]
 
 
 def _dtype_of(number: Scalar) -> DType:
@@ -175,6 +209,10 @@ def _equal(first: Scalar, second: Scalar) -> Scalar:
     if first is second or (isinstance(first, int) and isinstance(second, int)):
         return first == second
     return build.apply("equal", first, second)
+
+
+def _is_negative(scalar: Scalar) -> Scalar:
+    return build.apply("less", scalar, 0) if isinstance(scalar, ir.Value) else scalar < 0
 
 
 def _not(truth: Scalar) -> Scalar:

@@ -107,7 +107,20 @@ class Padding(Masks):
             return value if source is before else replace(node, source=source)
         if isinstance(node, ir.Apply) and (total := self._updated_total(node, function, axes)):
             return (yield from self._update_without(value, node, total, function, axes))
-        operands, mask = yield from self._parts(value, node, function, axes)
+        return (yield self._operation_without, value, function, axes, frozenset())
+
+    def _operation_without(self, value: ir.Value, function: str, axes: Axes, unmixed: Axes) -> Answering:
+        """`unmixed` are the axes along which the rivals of a `where` have proved to be none."""
+        node = self._definition(value)
+        if isinstance(node, ir.Apply) and node.function == "where":
+            for axis in sorted(axes - unmixed, key=str):
+                rivals = self._edges.along(value, axis).by_hand and self._edges.rivals(node, axis)
+                if rivals and (condition := (yield from self._mixes_nothing(node, axis, rivals))):
+                    yield self._past, value, axis, False  # This asks for the check of the kernel's own mask.
+                    by_terms = yield self._operation_without, value, function, axes, unmixed | {axis}
+                    as_data = yield self._operation_without, value, function, axes - {axis}, unmixed
+                    return build.apply("where", condition, by_terms, as_data)
+        operands, mask = yield from self._parts(value, node, function, axes, unmixed)
         if operands and operands != ir.operands(node):
             value = _with_operands(node, operands)
         return self._masked(value, mask, function)
@@ -116,7 +129,7 @@ class Padding(Masks):
     def _masked(value: ir.Value, mask: ir.Value | None, function: str) -> ir.Value:
         return value if mask is None else build.apply("where", mask, identity(function, value.dtype), value)
 
-    def _parts(self, value: ir.Value, node: ir.Value, function: str, axes: Axes) -> Answering:
+    def _parts(self, value: ir.Value, node: ir.Value, function: str, axes: Axes, unmixed: Axes) -> Answering:
         given = ir.operands(node)
         inner: list[set[Axis]] = [set() for _ in given]  # for each operand, the axes that are left to it
         masks = []
@@ -126,6 +139,7 @@ class Padding(Masks):
                     inner[place].update(own for source, own in sources(node, axis) if source is part)
                 continue
             places = self._terms(node, function, axis) if isinstance(node, ir.Apply) else ()
+            places = (1, 2) if axis in unmixed else places
             if not places:
                 masks.append((yield self._past, value, axis, False))
                 continue
@@ -203,7 +217,7 @@ class Padding(Masks):
         total = ir.Apply(node.shape, node.dtype, "add", (product, node.operands[2]))
         for virtual in product, total:
             self._edges.add(virtual, virtual)
-        (term, addend), mask = yield from self._parts(total, total, "add", axes)
+        (term, addend), mask = yield from self._parts(total, total, "add", axes, frozenset())
         dropped = None
         if isinstance(term, ir.Apply) and term.function == "where":
             dropped, _, term = term.operands

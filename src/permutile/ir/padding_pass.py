@@ -42,7 +42,8 @@ def leave_out_padding(
             groups[group.variable], owners[group.variable] = group, (node, name)
     used = [node.number for node in nodes if isinstance(node, ir.CheckIndex | ir.CheckValue | ir.Print)]
     used += [number or 0 for node in nodes if isinstance(node, ir.Scatter) for number in node.checks]
-    padding = ProductPadding(edges, lambda value: value, groups, itertools.count(max(used, default=0) + 1))
+    numbers = itertools.count(max(used, default=0) + 1)
+    padding = ProductPadding(edges, lambda value: value, groups, _innermost_loops(nodes), numbers)
 
     changes: Changes = {}
     for node in reductions:
@@ -59,6 +60,18 @@ def leave_out_padding(
     for (node, _), check in padding.checks.items():
         statements.setdefault(node, [node]).insert(0, check)
     return _answered(program, changes, statements, answers) if changes or statements or answers else program
+
+
+def _innermost_loops(nodes: list[ir.Node]) -> dict[ir.Node, ir.Variable]:
+    """A loop's first carried variable stands for it. Without one, no value outlives its turn."""
+    loops: dict[ir.Node, ir.Variable] = {}
+    for loop in nodes:  # An outer loop comes before those inside it.
+        if isinstance(loop, ir.For | ir.While) and loop.carries:
+            carried = loop.carries[0].variable
+            if loop in loops:
+                loops[carried] = loops[loop]
+            loops.update({node: carried for body in ir.bodies(loop) for node in ir.walk(body)})
+    return loops
 
 
 def _answered(

@@ -26,7 +26,7 @@ class LivePadding:
     ) -> None:
         self._evaluate, self._check, self._lanes_inside = evaluate, check, lanes_inside
         self._edges = Edges(self._describe)
-        self._padding = _ExactPadding(self._edges, _definition, {}, itertools.count())
+        self._padding = _ExactPadding(self._edges, _definition, {}, {}, itertools.count())
         self._waiting: list[Evaluated] = []
         self._computed = _Computed()
         self._has_padding = False
