@@ -14,9 +14,9 @@ from permutile.ir import nodes as ir
 from permutile.ir.edges import Axis, Edge, Edges, Source, keeps_axis, shifts, sources
 from permutile.ir.queries import Answering, Group, Queries
 
-Scalar: TypeAlias = ir.Value | int  # It is a Python number or bool wherever the compiler knows it.
+_Scalar: TypeAlias = ir.Value | int  # It is a Python number or bool wherever the compiler knows it.
 
-# An inner loop numbers its turns from this times the outer loop's turn. It is odd, as that may wrap.
+# An inner loop counts its turns from this times the outer one's. It is odd, so the product may wrap safely.
 _TURNS_APART = 2**40 + 15
 
 
@@ -27,26 +27,26 @@ class _Position(NamedTuple):
     a negative number for the operation that made it, and its index is the turn in which that ran.
     """
 
-    tile_index: Scalar = 0
-    tile_extent: Scalar = 0
-    start: Scalar = 0
-    step: Scalar = 1
-    reshaped: Scalar = False
+    tile_index: _Scalar = 0
+    tile_extent: _Scalar = 0
+    start: _Scalar = 0
+    step: _Scalar = 1
+    reshaped: _Scalar = False
 
 
 class _Part(NamedTuple):
     """The part of an array's axis that a value's lanes come from. A loop's total starts with none."""
 
-    exists: Scalar = False
-    ragged: Scalar = False  # One of its tiles hangs over the edge, and has no pad named.
+    exists: _Scalar = False
+    ragged: _Scalar = False  # One of its tiles hangs over the edge, and has no pad named.
     position: _Position = _Position()
 
     @property
-    def scalars(self) -> list[Scalar]:
+    def scalars(self) -> list[_Scalar]:
         return [self.exists, self.ragged, *self.position]
 
     @classmethod
-    def of_scalars(cls, scalars: Sequence[Scalar]) -> "_Part":
+    def of_scalars(cls, scalars: Sequence[_Scalar]) -> "_Part":
         exists, ragged, *position = scalars
         return cls(exists, ragged, _Position(*position))
 
@@ -72,7 +72,7 @@ class Mixing(Queries):
 
     def _mixes_nothing(self, node: ir.Apply, axis: Axis, rivals: frozenset[Edge]) -> Answering:
         """A bool scalar: whether the rivals prove to be no rivals. None if they are sure to be."""
-        result: Scalar = True
+        result: _Scalar = True
         bounds = {edge.bound for edge in self._edges.along(node, axis).edges}
         for source, first, second in self._edges.contests(node, axis):
             if not any(edge.bound == source.bound for edge in rivals):
@@ -129,7 +129,7 @@ class Mixing(Queries):
     def _part_of_variable(self, variable: ir.Variable, axis: Axis, source: Source) -> Answering:
         """Gives a loop's or a branch's variable a shadow for each scalar."""
         query, group = (self._part, variable, axis, source), self._groups[variable]
-        shadows: list[Scalar] = [
+        shadows: list[_Scalar] = [
             ir.Variable((), _dtype_of(scalar), location=variable.location) for scalar in _Part().scalars
         ]
         self._answers[query] = _Part.of_scalars(shadows)
@@ -166,7 +166,7 @@ def _position_after(node: ir.Value, axis: int, old: _Position, new: _Position) -
     return old
 
 
-def _agree(first: _Part, second: _Part) -> Scalar:
+def _agree(first: _Part, second: _Part) -> _Scalar:
     """Whether both are the same lanes of one tile, or either is nothing so far."""
     return _or(_and(*map(_equal, first.position, second.position)), _not(first.exists), _not(second.exists))
 
@@ -178,11 +178,11 @@ def _combined(new: _Position, first: _Part, second: _Part) -> _Part:
     return part._replace(ragged=_or(first.ragged, second.ragged))
 
 
-def _one_of(condition: Scalar, if_true: _Part, if_false: _Part) -> _Part:
+def _one_of(condition: _Scalar, if_true: _Part, if_false: _Part) -> _Part:
     return _Part.of_scalars(_chosen(condition, if_true.scalars, if_false.scalars))
 
 
-def _chosen(condition: Scalar, if_true: Sequence[Scalar], if_false: Sequence[Scalar]) -> Sequence[Scalar]:
+def _chosen(condition: _Scalar, if_true: Sequence[_Scalar], if_false: Sequence[_Scalar]) -> Sequence[_Scalar]:
     if not isinstance(condition, ir.Value):
         return if_true if condition else if_false
     return [
@@ -191,43 +191,43 @@ def _chosen(condition: Scalar, if_true: Sequence[Scalar], if_false: Sequence[Sca
     ]
 
 
-def _dtype_of(number: Scalar) -> DType:
+def _dtype_of(number: _Scalar) -> DType:
     return BOOL if isinstance(number, bool) else INT64
 
 
-def _as_value(scalar: Scalar) -> ir.Value:
+def _as_value(scalar: _Scalar) -> ir.Value:
     return scalar if isinstance(scalar, ir.Value) else build.constant(scalar, _dtype_of(scalar))
 
 
-def _multiply_add(scalar: Scalar, factor: int, addend: Scalar) -> Scalar:
+def _multiply_add(scalar: _Scalar, factor: int, addend: _Scalar) -> _Scalar:
     if isinstance(scalar, int) and isinstance(addend, int):
         return scalar * factor + addend
     return build.apply("add", build.apply("multiply", _as_value(scalar), factor), addend)
 
 
-def _equal(first: Scalar, second: Scalar) -> Scalar:
+def _equal(first: _Scalar, second: _Scalar) -> _Scalar:
     if first is second or (isinstance(first, int) and isinstance(second, int)):
         return first == second
     return build.apply("equal", first, second)
 
 
-def _is_negative(scalar: Scalar) -> Scalar:
+def _is_negative(scalar: _Scalar) -> _Scalar:
     return build.apply("less", scalar, 0) if isinstance(scalar, ir.Value) else scalar < 0
 
 
-def _not(truth: Scalar) -> Scalar:
+def _not(truth: _Scalar) -> _Scalar:
     return build.apply("invert", truth) if isinstance(truth, ir.Value) else not truth
 
 
-def _and(*truths: Scalar) -> Scalar:
+def _and(*truths: _Scalar) -> _Scalar:
     return _logical("bitwise_and", False, truths)
 
 
-def _or(*truths: Scalar) -> Scalar:
+def _or(*truths: _Scalar) -> _Scalar:
     return _logical("bitwise_or", True, truths)
 
 
-def _logical(function: str, decisive: bool, truths: tuple[Scalar, ...]) -> Scalar:
+def _logical(function: str, decisive: bool, truths: tuple[_Scalar, ...]) -> _Scalar:
     if any(truth is decisive for truth in truths):
         return decisive
     unknown = dict.fromkeys(truth for truth in truths if isinstance(truth, ir.Value))
