@@ -181,6 +181,19 @@ def test_reduce(device, reduction, pattern, dtype):
     np.testing.assert_allclose(device.get(result), np.asarray(expected), rtol=1e-14, strict=True)
 
 
+@pytest.mark.parametrize("value", [np.float32(0.1), np.complex64(0.1 - 0.3j)])
+def test_a_long_sum_does_not_drift(device, value):
+    """With one running total for each lane, this mean is off by 4e-5."""
+    x = device.put(np.full((32000, 256), value))
+    np.testing.assert_allclose(device.get(pt.reduce(x, "a b -> b", "mean")), value, rtol=1e-5)
+
+
+@pytest.mark.parametrize("dtype, wide", [("f4", "f8"), ("f4", ">f8"), ("c8", "c16"), ("f4", "c16")])
+def test_a_sum_is_as_precise_as_its_result(device, dtype, wide):
+    x = device.put(np.array([[1e8, 1]], dtype))
+    assert device.get(pt.reduce(x, "a b -> a", "sum", dtype=wide)).tolist() == [100_000_001]
+
+
 def test_values_from_other_libraries_bug_reports():
     assert pt.pad([0, 1, 2], (7, 1), "wrap").tolist() == [2, 0, 1, 2, 0, 1, 2, 0, 1, 2, 0]
     assert pt.take([10, 20, 30], [-1, -3]).tolist() == [30, 10]

@@ -21,6 +21,8 @@ REDUCTIONS: dict[str, tuple[Any, Any, Any]] = {
     "any": (0, operator.or_, tl.any),
     "all": (1, operator.and_, tl.all),
 }
+# A float total that has grown large rounds away much of each term. So long sums go by way of subtotals.
+SUBTOTAL_TILES = 256
 
 
 def _lanes(tile_shape: Shape, axis: int) -> Any:
@@ -176,10 +178,19 @@ def reduce(dst: Any, src: Any, *, reduction: str, inner: Shape, loops: bool, dty
     neutral, join, fold = REDUCTIONS[reduction]
     tiles = src.partition((*dst.tile_shape, *inner), pad=neutral)
     counts = tiles.counts[dst.ndim :]
-    total = tiles.load((*tl.block_index(), *[0] * len(inner))).astype(dtype)
-    if loops:
-        for turn in range(1, math.prod(counts)):
+    turns = math.prod(counts)
+
+    def joined(total: Any, first: Any, stop: Any) -> Any:
+        for turn in range(first, stop):
             place = [turn // math.prod(counts[k + 1 :]) % count for k, count in enumerate(counts)]
             total = join(total, tiles.load((*tl.block_index(), *place)).astype(dtype))
+        return total
+
+    total = tiles.load((*tl.block_index(), *[0] * len(inner))).astype(dtype)
+    if loops and join is operator.add and dtype.kind in "fc":
+        for first in range(1, turns, SUBTOTAL_TILES):
+            total += joined(tl.zeros(total.shape, dtype), first, min(first + SUBTOTAL_TILES, turns))
+    elif loops:
+        total = joined(total, 1, turns)
     total = fold(total, tuple(range(dst.ndim, src.ndim)))
     dst.store(total / math.prod(src.shape[dst.ndim :]) if reduction == "mean" else total)

@@ -87,11 +87,18 @@ def _design(
         target, kept = simplify([target, transpose(source, range(count))])
         (inner,) = simplify([transpose(kept._replace(shape=source.shape, strides=source.strides), rest)])
         source = inner._replace(shape=kept.shape + inner.shape, strides=kept.strides + inner.strides)
-        total = FLOAT32 if kind(own) == "float" and own.itemsize < FLOAT32.itemsize else own
-        return [kernel_step(_prepare, target, {0: source}, (), reduction, total)]
+        return [kernel_step(_prepare, target, {0: source}, (), reduction, _total(own, output.dtype))]
 
     rest = range(count, len(found.axes))
     return Design(Result(found.final, after_cast(own, dtype), whole.device), steps)
+
+
+def _total(own: DType, result: DType) -> DType:
+    """The dtype to compute in. Floats get at least 32 bits, and as many as the result has."""
+    if kind(own) not in ("float", "complex"):
+        return own
+    least = np.dtype("float64") if result.name in ("float64", "complex128") else FLOAT32
+    return least if own.itemsize < FLOAT32.itemsize else np.promote_types(own, least)
 
 
 def _prepare(target: View, sources: Sequence[View], _: Any, reduction: str, total: DType) -> Prepared:
