@@ -95,6 +95,22 @@ def test_a_scalar_is_an_array_of_rank_zero_that_cannot_be_written():
         pt.copy(result, out=np.float32(0))
 
 
+@pytest.mark.parametrize(
+    "call",
+    [
+        pt.permute,
+        lambda x: pt.einsum("...->...", x),
+        lambda x: pt.pad(x, 1),
+        lambda x: pt.elementwise(abs, x),
+    ],
+)
+def test_a_mask_inside_a_list_is_never_dropped(call):
+    row = np.ma.masked_array([1.0, 2.0], [False, True])
+    for rows in [row, row], ([[3.0, 4.0], row],):
+        with pytest.raises(pt.UnsupportedError, match="mask"):
+            call(rows)
+
+
 def test_a_mask_is_never_dropped_even_after_a_warm_call():
     plain = np.ones((3, 4), np.float32)
     pt.permute(plain, out=np.empty((4, 3), np.float32))

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from permutile.arrays import gate
+from permutile.arrays.numpy_adapter import refuse_masks
 from permutile.arrays.registry import SEQUENCE_TYPES, adapters
 from permutile.dtypes import SCALAR_TYPES
 from permutile.errors import ArgumentError
@@ -18,6 +19,8 @@ def as_array(value: Any) -> Any:
     if "torch" in sys.modules and gate.is_traced():  # A tracer would miss NumPy's reading of a tensor.
         gate.admit(value)
     try:
-        return np.asarray(value)
+        array = np.asarray(value)
     except (TypeError, ValueError, RuntimeError) as error:
         raise ArgumentError(f"this {type(value).__name__} is not an array: {error}") from None
+    refuse_masks(value, array.ndim - 1)
+    return array

@@ -52,10 +52,19 @@ class NumpyAdapter(PlainAdapter):
 
 def _as_plain(array: NumpyArray) -> NumpyArray:
     """A subclass may misreport its own shape."""
-    masked = sys.modules.get("numpy.ma")
-    if masked is not None and isinstance(array, masked.MaskedArray):
-        raise UnsupportedError("a masked array would lose its mask: pass its .data and its .mask one by one")
+    refuse_masks(array, 0)
     return np.asarray(array)
+
+
+def refuse_masks(given: Any, depth: int) -> None:
+    """Also looks into this many levels of lists and tuples, whose masks `np.asarray` drops in silence."""
+    if (masked := sys.modules.get("numpy.ma")) is None:
+        return
+    if isinstance(given, masked.MaskedArray):
+        raise UnsupportedError("a masked array would lose its mask: pass its .data and its .mask one by one")
+    if depth > 0 and isinstance(given, list | tuple):
+        for item in given:
+            refuse_masks(item, depth - 1)
 
 
 ADAPTER = NumpyAdapter()

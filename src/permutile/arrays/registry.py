@@ -100,6 +100,7 @@ def _converted(obj: Any) -> Any:
         array = np.asarray(obj).view()
     except (ValueError, TypeError, RuntimeError) as error:
         raise ArgumentError(f"NumPy cannot make an array of this {type(obj).__name__}: {error}") from None
+    numpy_adapter.refuse_masks(obj, array.ndim - 1)
     array.flags.writeable = False  # It may be a copy, so a write would be lost.
     return array
 
