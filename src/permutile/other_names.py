@@ -82,6 +82,11 @@ ON_THE_HOST = _table(
         "autotune tune heuristics Config": "Use @pt.kernel(tune=True)",
         "cdiv": "Use -(-a // b). pt.partition and pt.blocks compute the grid themselves",
         "next_power_of_2": "Leave it out: a tile may have any extent",
+        "transpose moveaxis movedim swapaxes permute_dims": "Use pt.permute(x, axes), which names every axis",
+        "ascontiguousarray": "Use pt.contiguous(x)",
+        "cat concat": "Use pt.concatenate(arrays, axis)",
+        "empty_like zeros_like ones_like full_like": "Pass like=x, as in pt.zeros(x.shape, like=x)",
+        "matmul tensordot": "Use pt.einsum",
     }
 )
 

@@ -222,10 +222,12 @@ def test_other_refusals():
     ]:
         with pytest.raises(pt.ArgumentError, match="einsum"):
             pt.einsum(*arguments)
+    with pytest.raises(pt.ArgumentError, match="and then the operands"):
+        pt.einsum(x, x, "a b, a c -> b c")
     with pytest.raises(pt.ArgumentError, match=r"einsum\('7 7'\)"):
         pt.einsum(x, [7, 7])
     with pytest.raises(pt.UnsupportedError, match="list of integers"):
-        pt.einsum(x, "ij")
+        pt.einsum(x, "ij", [0])
     with pytest.raises(pt.UnsupportedError, match="not multiplied"):
         pt.einsum("i->", np.array(["a"]))
     with pytest.raises(pt.UnsupportedError, match="imaginary"):

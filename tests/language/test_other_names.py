@@ -32,6 +32,8 @@ def test_on_the_host():
         tl.constexpr  # noqa: B018
     with pytest.raises(AttributeError, match=r"Use @pt\.kernel"):
         pt.jit  # noqa: B018
+    with pytest.raises(AttributeError, match=r"Use pt\.contiguous"):
+        pt.ascontiguousarray  # noqa: B018
     with pytest.raises(pt.ArgumentError, match=r"pt\.partition"):
         pt.kernel(lambda dst: None)[(4,)]
 

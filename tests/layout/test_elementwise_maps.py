@@ -182,6 +182,15 @@ def test_an_integer_that_numpy_takes_need_not_fit(fn, dtype, value):
     assert_same_bits(pt.elementwise(fn, x, value), fn(x, value))
 
 
+def test_pythons_max_and_torchs_functions_get_advice_that_works():
+    with pytest.raises(pt.CompileError, match=r"tl\.maximum") as caught:
+        pt.elementwise(lambda v: max(v, 0), np.ones(3))
+    assert "reduce" not in str(caught.value)
+    torch = pytest.importorskip("torch")
+    with pytest.raises(pt.CompileError, match="the same name in tl"):
+        pt.elementwise(torch.sigmoid, np.ones(3))
+
+
 @pytest.mark.parametrize("fn", [np.negative, lambda v: "text"], ids=["ufunc", "text"])
 def test_a_function_that_cannot_be_traced_shows_no_line_of_ours(fn):
     with pytest.raises(pt.CompileError) as caught:

@@ -84,7 +84,7 @@ def separate(first: Any, rest: Sequence[Any]) -> tuple[str, Sequence[Any]]:
     """The subscripts and the operands, also where each operand is followed by a list of integers."""
     if isinstance(first, str | bytes):
         return str(first, "latin-1") if isinstance(first, bytes) else str(first), rest
-    if not rest:
+    if not rest or isinstance(rest[-1], str):  # The second is the order of einops.
         raise ArgumentError(
             f"einsum takes subscripts such as 'ij,jk->ik' and then the operands, not {type(first).__name__}"
         )
@@ -149,7 +149,9 @@ def parse(subscripts: str, ranks: tuple[int, ...]) -> Equation:
     for place, (term, rank) in enumerate(zip(terms, ranks, strict=True)):
         named = len(term.replace("...", ""))
         if named > rank or (named < rank and "..." not in term):
-            raise ArgumentError(f"operand {place} has {rank} axes, but its subscripts name {named}")
+            raise ArgumentError(
+                f"operand {place} has {rank} axes, but its subscripts name {named}, a letter each"
+            )
         if named < rank and arrow and "..." not in right:
             raise ArgumentError(f"'...' stands for axes of operand {place}, so the output needs one too")
     if unknown := set(right) - {".", *left}:  # opt_einsum might give such a letter to an ellipsis

@@ -130,6 +130,8 @@ def _misuse(error: Exception, entry: TracebackType, engine: Engine) -> str | Non
             return "calls nest past the recursion limit, as both sides of an `if` are traced. Use a loop."
         case TypeError() if "ufunc" in str(error):
             return "NumPy's functions do not take tiles. Use the function of the same name in tl."
+        case TypeError() if "Tensor, not Tile" in str(error):
+            return "torch's functions do not take tiles. Use the function of the same name in tl."
         case TypeError() if re.search(r"\b(Input|Output|InputPartition)'", str(error)):
             return f"{error}. Read a tile from the array first, with load, load_like or gather."
     return f"{type(error).__name__}: {error}" if type(error) in _SLIPS else None

@@ -218,10 +218,12 @@ class Tile(Typed):
 def as_condition(tile: Tile) -> ir.Value:
     """The bool scalar that decides a branch. As in NumPy, a tile of one lane will do."""
     if math.prod(shape := tile._value.shape) > 1:
-        found = "this one differs between elements" if tiles_are_hidden() else f"this tile has shape {shape}"
+        advice = "Choose lane by lane with tl.where, tl.maximum, tl.minimum and & | ~"
+        if tiles_are_hidden():
+            raise refusal(f"a condition must be a scalar, and this one differs between elements. {advice}.")
         raise refusal(
-            f"a condition must be a scalar, and {found}. "
-            "Choose lane by lane with tl.where and & | ~, or reduce it with tl.max or tl.min."
+            f"a condition must be a scalar, and this tile has shape {shape}. "
+            f"{advice}, or reduce it with tl.any or tl.all."
         )
     return values.reshape(arithmetic.truth(tile), ())
 
