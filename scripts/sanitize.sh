@@ -17,11 +17,14 @@ run_share() {
 }
 export -f run_share
 
-# The test left out uses the GPU only in a child process, which would not be checked and would hang.
-# The frameworks' tests come last, since some that use JAX stall and would hold up the rest of their share.
+# XLA's autotuner takes minutes under the sanitizer, and can crash there.
+export XLA_FLAGS="--xla_gpu_autotune_level=0 --xla_gpu_enable_command_buffer="
+
+# Two tests are left out. One uses the GPU only in a child process, which would not be checked and would hang.
+# The other repeats two small kernels 80,000 times, which takes too long.
+left_out="test_the_installed_peers_run or test_the_handler_runs_while_another_thread_holds_the_gil"
 rm -rf "$logs" && mkdir -p "$logs"
-python -m pytest -m "$MARKERS" -k "not test_the_installed_peers_run" --collect-only --quiet | grep :: |
-  awk '/^tests\/integrations/ { last = last $0 "\n"; next } { print } END { printf "%s", last }' |
+python -m pytest -m "$MARKERS" -k "not ($left_out)" --collect-only --quiet | grep :: |
   split --elide-empty-files -n "r/$shares" - "$logs/"
 trap 'tail --quiet --lines 2 "$logs"/*.log' EXIT
 printf '%s\n' "$logs"/* | xargs --max-procs 0 -I {} bash -c 'run_share {}'
