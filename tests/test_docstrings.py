@@ -1,6 +1,7 @@
-"""Every public function and class has an example in its docstring, which gives what it shows."""
+"""Every public function, class and method has an example in its docstring, which gives what it shows."""
 
 import doctest
+import inspect
 
 import numpy as np
 import pytest
@@ -13,6 +14,13 @@ PUBLIC = {
     for alias, module in (("pt", pt), ("tl", tl))
     for name in module.__all__
 }
+PUBLIC |= {
+    f"{owner}.{name}": method
+    for owner, thing in PUBLIC.items()
+    if inspect.isclass(thing)
+    for name, method in inspect.getmembers(thing, inspect.isfunction)
+    if not name.startswith("_")
+}
 ON_A_GPU = [name for name, thing in PUBLIC.items() if 'device="cuda"' in thing.__doc__.partition(">>>")[2]]
 
 
@@ -20,7 +28,7 @@ def run_example(name):
     names = {"np": np, "pt": pt, "tl": tl, "__name__": "example"}
     test = doctest.DocTestParser().get_doctest(PUBLIC[name].__doc__, names, name, None, 0)
     shown = "".join(example.source + example.want for example in test.examples)
-    assert name.partition(".")[2] in shown, f"{name} needs an example that uses it"
+    assert name.rpartition(".")[2] in shown, f"{name} needs an example that uses it"
     report = []
     failed, _ = doctest.DocTestRunner(verbose=False, optionflags=doctest.ELLIPSIS).run(
         test, out=report.append

@@ -45,7 +45,13 @@ class PermutePlan(Plan):
 
     @outside_graphs
     def check(self, x: Any, out: Any = None) -> None:
-        """Raises what `plan(x, out)` would raise, and touches nothing."""
+        """Raises what `plan(x, out)` would raise, and touches nothing.
+
+        Examples:
+            >>> pt.PermutePlan((2, 3), (1, 0), "float32").check(np.ones((2, 4), "float32"))
+            Traceback (most recent call last):
+            permutile.errors.ArgumentError: the input has shape (2, 4), but the plan is for shape (2, 3)
+        """
         if (integration := route(x, out)) is not None:
             self._check_routed(x)
             integration.check(x, out)

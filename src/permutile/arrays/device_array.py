@@ -63,7 +63,12 @@ class DeviceArray(Strided):
         return type(self)(view, self._memory)
 
     def reshape(self, *shape: Any) -> Self:
-        """The same memory under another shape, in which one extent may be -1. It never copies."""
+        """The same memory under another shape, in which one extent may be -1. It never copies.
+
+        Examples:
+            >>> pt.zeros((2, 6), "uint8", device="cuda").reshape(-1, 4).shape
+            (3, 4)
+        """
         view = axes.reshape(self._view, _resolve_shape(shape[0] if len(shape) == 1 else shape, self.shape))
         if view is None:
             raise ArgumentError(
@@ -74,7 +79,12 @@ class DeviceArray(Strided):
 
     @outside_graphs
     def to_numpy(self) -> NumpyArray:
-        """A C-contiguous copy on the host. It waits for the work that is queued on this array."""
+        """A C-contiguous copy on the host. It waits for the work that is queued on this array.
+
+        Examples:
+            >>> pt.copy(np.arange(3), device="cuda").to_numpy()
+            array([0, 1, 2])
+        """
         low, high = self._view.span()
         if low == high:
             return np.empty(self.shape, self.dtype)

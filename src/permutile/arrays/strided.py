@@ -51,7 +51,12 @@ class Strided(ABC):
         return self.transpose()
 
     def transpose(self, *order: Any) -> Self:
-        """As NumPy's: the axes one by one or as a sequence, or none to reverse them."""
+        """As NumPy's: the axes one by one or as a sequence, or none to reverse them.
+
+        Examples:
+            >>> pt.zeros((2, 3, 4), "uint8", device="cuda").transpose(2, 0, 1).strides
+            (1, 12, 4)
+        """
         given = order[0] if len(order) == 1 else order or None
         return self._with_view(axes.transpose(self._view, axes.normalise_axes(given, self.shape)))
 

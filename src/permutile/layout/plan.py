@@ -111,7 +111,12 @@ class Plan:
         operation.checked_result([operand.view for operand in operation.borrow()], ())
 
     def inverse(self) -> Self:
-        """The plan that undoes this one, which is also its gradient."""
+        """The plan that undoes this one, which is also its gradient.
+
+        Examples:
+            >>> pt.PermutePlan((2, 3, 4), (2, 0, 1), "float32").inverse().axes
+            (1, 2, 0)
+        """
         hints = asdict(replace(self._hints, block_order=None))  # that order named this plan's axes
         return type(self)(
             self.output_shape,
