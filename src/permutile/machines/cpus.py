@@ -170,7 +170,7 @@ _ZEN_3 = CpuFamily(
         ".74 68 4 .0057 .27 .023 .025 0 0 0 50 0 25 36 .4 96 .039 .0074 .51",
     ),
 )
-# Zen 4 and Zen 5 have not been timed, and take the prices of their nearest relative.
+# No prices have been fitted on Zen 4 or Zen 5, so they take those of their nearest relative.
 # The L1 of Zen 5 can wait for a hundred lines at once, where most cores manage 10 to 24.
 _ZEN_5 = CpuFamily(
     "AMD Zen 5", tuple((way._replace(prefetch="l1"), prices) for way, prices in _ZEN_3.pipelines)
